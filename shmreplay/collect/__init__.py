@@ -1,0 +1,1 @@
+"""The collectors' side: processes, environments and their spaces. Imports no torch."""

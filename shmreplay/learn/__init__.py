@@ -1,0 +1,1 @@
+"""The learner's side: batches on a device, scaling and target networks."""

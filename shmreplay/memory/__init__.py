@@ -1,0 +1,1 @@
+"""Named blocks of shared memory: their files, locks, header and layout."""

@@ -1,0 +1,46 @@
+"""The one way shmreplay waits: by polling, so that no dead process can leave a waiter stuck."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+FIRST_PAUSE = 50e-6
+LONGEST_PAUSE = 2e-3
+
+_alarms: dict[int, list[Callable[[], None]]] = {}
+os.register_at_fork(after_in_child=_alarms.clear)
+
+
+@contextlib.contextmanager
+def alarm(check: Callable[[], None]) -> Iterator[None]:
+    """Have every wait of this thread call `check`, which ends the wait by raising."""
+    thread = threading.get_ident()
+    checks = _alarms.setdefault(thread, [])
+    checks.append(check)
+    try:
+        yield
+    finally:
+        checks.remove(check)
+        if not checks:
+            _alarms.pop(thread, None)
+
+
+def check_alarms() -> None:
+    """Raise what any alarm of this thread has to raise."""
+    for check in tuple(_alarms.get(threading.get_ident(), ())):
+        check()
+
+
+def poll(ready: Callable[[], bool], timeout: float | None) -> bool:
+    """Wait until `ready()`; return False if `timeout` seconds pass first."""
+    started = time.monotonic()
+    pause = FIRST_PAUSE
+    while not ready():
+        check_alarms()
+        if timeout is not None and time.monotonic() - started >= timeout:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE)
+    return True
