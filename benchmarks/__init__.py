@@ -1,0 +1,1 @@
+"""shmreplay beside cpprb, Stable-Baselines3, Tianshou and TorchRL: `python -m benchmarks`."""

@@ -1,0 +1,1 @@
+"""One adapter per library, and the settings at which each is measured."""

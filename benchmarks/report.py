@@ -1,0 +1,99 @@
+"""A run's results as tables on the terminal, as Markdown and as JSON."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+
+from benchmarks import machine
+from benchmarks.results import Results, Spread, Target
+
+VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
+
+
+class Table(NamedTuple):
+    title: str
+    header: tuple[str, ...]
+    rows: Sequence[tuple[str, ...]]
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def show(results: Results, console: Console) -> None:
+    for title, header, rows in _tables(results):
+        table = RichTable(*header, title=title, box=box.SIMPLE_HEAD, title_justify="left")
+        for row in rows:
+            table.add_row(*row, style="bold red" if row[-1] == VERDICTS[False] else None)
+        console.print(table)
+    for line in _footnotes(results):
+        console.print(line)
+
+
+def write_markdown(results: Results, path: Path) -> None:
+    blocks = []
+    for title, header, rows in _tables(results):
+        lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
+        blocks += [f"## {title}", "\n".join(lines)]
+    path.write_text("\n\n".join([*blocks, *_footnotes(results)]) + "\n", encoding="utf-8")
+
+
+def write_json(results: Results, path: Path) -> None:
+    document = {"hardware": machine.hardware(), "versions": machine.versions()} | asdict(results)
+    document["figures"] = [asdict(figure) | figure.spread._asdict() for figure in results.figures]
+    document["targets"] = [
+        asdict(target) | {"value": target.value and target.value._asdict(), "met": target.met}
+        for target in results.targets
+    ]
+    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def _tables(results: Results) -> list[Table]:
+    figures = []
+    for work, group in itertools.groupby(results.figures, key=lambda figure: figure.work):
+        for index, figure in enumerate(group):
+            median, quartiles = _cells(figure.spread)
+            figures.append(
+                ("" if index else work, figure.contender, f"{median} {figure.unit}", quartiles)
+            )
+    targets = [_target_row(target) for target in results.targets]
+    not_run = [(what, " ".join(why.split())) for what, why in results.not_run.items()]
+    tables = [
+        Table("Figures", ("Work", "Contender", "Median", "Quartiles"), figures),
+        Table("Targets", ("Work", "Measure", "Median", "Quartiles", "Target", "Verdict"), targets),
+        Table("Could not run", ("What", "Why"), not_run),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _target_row(target: Target) -> tuple[str, ...]:
+    measure = target.measure
+    if target.against and not measure.endswith(target.against):
+        measure += f": {target.against}"
+    bound = f"≥ {target.floor:,g}" if target.limit is None else f"≤ {target.limit:,g}"
+    return (target.work, measure, *_cells(target.value), bound, VERDICTS[target.met])
+
+
+def _cells(spread: Spread | None) -> tuple[str, str]:
+    if spread is None:
+        return "", ""
+    quartiles = f"{number(spread.low)} to {number(spread.high)}"
+    return number(spread.median), quartiles if spread.low < spread.high else ""
+
+
+def _footnotes(results: Results) -> list[str]:
+    counts = Counter(target.met for target in results.targets)
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions().items())
+    return [
+        f"{machine.hardware()}. {versions}.",
+        *results.notes,
+        f"Targets: {counts[True]} met, {counts[False]} missed, {counts[None]} not measured.",
+    ]

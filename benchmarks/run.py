@@ -1,0 +1,106 @@
+"""One run of the benchmark: what a section uses to fill buffers, time them and judge the result."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from benchmarks.libraries.contender import Contender
+from benchmarks.libraries.settings import OURS, PEERS, Setting
+from benchmarks.results import Figure, Results, Target, ratio
+from benchmarks.sizes import Sizes
+from benchmarks.tapes import Tape
+from benchmarks.timing import Call, Calls, interleave, microseconds_per_call
+
+Lineup = dict[Setting, Contender]
+Turns = dict[tuple[str, str], Callable[[], float]]  # By library and setting.
+
+FASTEST_PEER = "the fastest peer"
+
+
+@dataclass
+class Run:
+    sizes: Sizes
+    alone: bool = False  # Leave the peers out.
+    results: Results = field(default_factory=Results)
+
+    @contextmanager
+    def lineup(
+        self, settings: Sequence[Setting], tape: Tape, capacity: int, *, prioritized: bool
+    ) -> Iterator[Lineup]:
+        """A full buffer for each setting. A peer that fails is listed with its error."""
+        with ExitStack() as stack:
+            lineup = {}
+            for setting in settings:
+                if self.alone and setting.library != OURS:
+                    continue
+                try:
+                    contender = setting.build(tape, capacity, prioritized)
+                except Exception as error:
+                    if setting.library == OURS:
+                        raise
+                    missing = isinstance(error, ModuleNotFoundError)
+                    name = setting.library if missing else setting.label(prioritized)
+                    self.results.not_run[name] = f"{type(error).__name__}: {error}"
+                else:
+                    lineup[setting] = stack.enter_context(closing(contender))
+            yield lineup
+            lineup.clear()  # The caller's variable must not keep gigabytes alive.
+
+    def turn(self, calls: Calls, setup: Call = lambda: None) -> Callable[[], float]:
+        """One turn at `calls`, which gives the microseconds per call."""
+
+        def take_turn() -> float:
+            setup()
+            return microseconds_per_call(calls, self.sizes.turn_seconds)
+
+        return take_turn
+
+    def turns(self, lineup: Lineup, use: str, calls: Callable[[Contender], Calls]) -> Turns:
+        """A turn for each mode of each contender whose setting is fit for `use`."""
+        turns = {}
+        for setting, contender in lineup.items():
+            if use in setting.uses:
+                shared_calls = calls(contender)
+                for mode, setup in contender.modes().items():
+                    name = ", ".join(filter(None, [setting.name, mode]))
+                    turns[setting.library, name] = self.turn(shared_calls, setup)
+        return turns
+
+    def measure(self, work: str, turns: Turns, unit: str = "µs") -> list[Figure]:
+        rounds = interleave(turns, self.sizes.rounds)
+        figures = [Figure(work, *key, unit, values) for key, values in rounds.items()]
+        self.results.figures += figures
+        return figures
+
+    def measure_ours(self, work: str, calls: Mapping[str, Calls]) -> list[Figure]:
+        """Time several ways of using shmreplay against each other."""
+        return self.measure(work, {(OURS, name): self.turn(calls[name]) for name in calls})
+
+    def hold_speedup(self, figures: Sequence[Figure], floor: float, rival: str) -> None:
+        """Hold shmreplay to `floor` times the speed of `rival` at its best setting."""
+        if self.alone and rival in (FASTEST_PEER, *PEERS):
+            return
+        ours = next(figure for figure in figures if figure.library == OURS)
+        libraries = PEERS if rival == FASTEST_PEER else (rival,)
+        rivals = [figure for figure in figures if figure.library in libraries]
+        target = partial(Target, ours.work, f"times as fast as {rival}", floor=floor)
+        if not rivals:
+            self.results.targets.append(target(None))
+        elif ours.is_rate:
+            best = max(rivals, key=lambda figure: figure.spread.median)
+            self.results.targets.append(target(ratio(ours, best), against=best.contender))
+        else:
+            best = min(rivals, key=lambda figure: figure.spread.median)
+            self.results.targets.append(target(ratio(best, ours), against=best.contender))
+
+    def hold_cost(self, figure: Figure, base: Figure, limit: float) -> None:
+        """Hold `figure` to at most `limit` times the cost of `base`."""
+        measure = f"cost of {figure.setting} over {base.setting}"
+        self.results.targets.append(Target(figure.work, measure, ratio(figure, base), limit=limit))
+
+    def record(self, work: str, unit: str, rounds: Sequence[float], limit: float) -> None:
+        """Keep a figure of shmreplay's that was measured some other way, and hold it to `limit`."""
+        figure = Figure(work, OURS, "", unit, list(rounds))
+        self.results.figures.append(figure)
+        self.results.targets.append(Target(work, unit, figure.spread, limit=limit))

@@ -1,0 +1,43 @@
+"""Total rows per second from 1, 2, 4 and 8 writer processes, and more where cores allow."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from multiprocessing.connection import Connection
+
+from benchmarks import machine, tapes
+from benchmarks.libraries.ours import Ours
+from benchmarks.libraries.settings import OURS
+from benchmarks.results import Target, ratio
+from benchmarks.run import Run, Turns
+from benchmarks.workers import call_rates, workers
+
+COLLAPSE = 0.5  # Of one writer's throughput.
+
+
+def measure(run: Run) -> None:
+    cores = machine.cores()
+    counts = [2**power for power in range(max(8, cores).bit_length())]
+    tape = tapes.small(run.sizes.small_steps)
+
+    def rows_per_second(writers: Sequence[Connection]) -> float:
+        return tapes.ENVS * sum(call_rates(writers, run.sizes.long_turn_seconds))
+
+    with (
+        closing(Ours(tape, run.sizes.small_rows, prioritized=True)) as ours,
+        workers([ours.add_steps] * counts[-1]) as writers,
+    ):
+        turns: Turns = {
+            (OURS, f"writers={count}"): partial(rows_per_second, writers[:count])
+            for count in counts
+        }
+        one, *several = run.measure("many writers, prioritized add 16 envs", turns, "rows/s")
+
+    for figure in several:
+        measure = f"throughput of {figure.setting} over {one.setting}"
+        run.results.targets.append(Target(figure.work, measure, ratio(figure, one), COLLAPSE))
+    if cores < counts[-1]:
+        run.results.notes.append(
+            f"With {cores} cores, the figures for more writers than that show only that "
+            "nothing collapses, not that writing scales."
+        )

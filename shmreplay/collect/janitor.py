@@ -1,0 +1,147 @@
+"""A small process that ends the collectors and their descendants, however the parent ends.
+
+No process can clean up after its own SIGKILL, and a collector may be stopped or stuck in native
+code, so the job needs a process of its own. This file is also its script, and so imports only the
+standard library.
+
+The parent writes one line per order: a collector's pid and pids of its family, or `stop`.
+"""
+
+import contextlib
+import glob
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+
+GRACE = 5.0  # Seconds for a collector's `finally` clauses.
+_LEFTOVER_GRACE = 1.0  # Seconds for the processes that a collector leaves behind.
+_KILL_PATIENCE = 5.0  # A process inside a stuck driver does not die of SIGKILL.
+_WATCHING_TICK = 0.1
+_STOPPING_TICK = 0.01
+
+
+class Janitor:
+    """The parent's end."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def watch(self, collector: int, relatives: Iterable[int] = ()) -> None:
+        self._order(" ".join(map(str, (collector, *relatives))))
+
+    def stop(self) -> None:
+        """End every watched process, and wait for that."""
+        self._order("stop")
+        with self._process:
+            try:
+                self._process.wait(GRACE + 2 * _KILL_PATIENCE)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+
+    def _order(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError, ValueError):  # It was killed, or has stopped.
+            self._process.stdin.write(f"{line}\n".encode())
+
+
+def start_time(pid: int) -> int | None:
+    """What tells a process from a later one with its pid; `None` once it has died."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            state, *rest = file.read().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    threads, started = int(rest[16]), int(rest[18])
+    return None if state in b"ZX" and threads <= 1 else started
+
+
+def descendants(pids: Iterable[int]) -> set[int]:
+    found: set[int] = set()
+    parents = list(pids)
+    while parents:
+        for listing in glob.glob(f"/proc/{parents.pop()}/task/*/children"):
+            with contextlib.suppress(OSError), open(listing) as file:
+                children = set(map(int, file.read().split())) - found
+                found |= children
+                parents += children
+    return found
+
+
+class _Family:
+    """A collector's process group, and every descendant seen so far, which may have left it."""
+
+    def __init__(self, collector: int) -> None:
+        self._collector = collector
+        self._members: dict[int, int] = {}
+        self._deadline = math.inf
+        self._orphaned = False
+
+    def adopt(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            if (started := start_time(pid)) is not None:
+                self._members.setdefault(pid, started)
+
+    def advance(self, stopping: bool) -> bool:
+        """Take the next step towards the family's end, if one is due; return whether it lives."""
+        self._members = {pid: at for pid, at in self._members.items() if start_time(pid) == at}
+        self.adopt(descendants(self._members))
+        now = time.monotonic()
+        if self._collector not in self._members and not self._orphaned:
+            self._orphaned = True
+            self._deadline = min(self._deadline, now + _LEFTOVER_GRACE)
+            _send([-self._collector, *self._members], signal.SIGTERM, signal.SIGCONT)
+        elif stopping and self._deadline == math.inf:
+            # The collector alone, whose `finally` clauses may still need its children.
+            self._deadline = now + GRACE
+            _send([self._collector], signal.SIGTERM)
+            _send(self._members, signal.SIGCONT)
+        if now >= self._deadline or not self._members:
+            _send([-self._collector, *self._members], signal.SIGKILL)
+        return bool(self._members) and now < self._deadline + _KILL_PATIENCE
+
+
+def _send(pids: Iterable[int], *signals: int) -> None:
+    """Signal processes; a negative pid names a group."""
+    for pid in pids:
+        for number in signals:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+
+def _serve(parent: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    os.set_blocking(0, False)
+    families: dict[int, _Family] = {}
+    stopping = False
+    unread = b""
+    while families or not stopping:
+        if stopping:
+            time.sleep(_STOPPING_TICK)
+        else:
+            select.select([0], [], [], _WATCHING_TICK)
+        # The pipe cannot tell of the parent's death, since its forked children keep that open.
+        stopping |= os.getppid() != parent
+        *orders, unread = (unread + (sys.stdin.buffer.read() or b"")).split(b"\n")
+        for order in orders:
+            if order == b"stop":
+                stopping = True
+            else:
+                pids = list(map(int, order.split()))
+                families.setdefault(pids[0], _Family(pids[0])).adopt(pids)
+        families = {pid: family for pid, family in families.items() if family.advance(stopping)}
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

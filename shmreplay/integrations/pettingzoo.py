@@ -1,0 +1,90 @@
+"""PettingZoo's parallel envs, for `fields_for` and `Recorder`, which find this module themselves.
+
+A row holds one step of all `possible_agents`. Observations and actions are nested by agent; the
+reward and the flags have an agent axis in that order. An agent that has left keeps its last
+observation and flags, with a zero action and reward, so the episode ends with the last agent and an
+n-step window still finds each agent's final observation. One that has not come yet is all zeros,
+and terminated.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shmreplay import checks
+from shmreplay.collect import envs, nested, spaces
+from shmreplay.errors import SchemaError
+
+__all__: list[str] = []
+
+
+def agent_fields(env: Any, stack: int | None, axis: int) -> dict[str, Any]:
+    """What `fields_for` gives for a parallel env."""
+    if not isinstance(env, checks.optional_module("pettingzoo", "pettingzoo").ParallelEnv):
+        raise TypeError(
+            f"the agents of {env} take turns, but a row holds one step of all of them. Use the "
+            "env's parallel_env(), or pettingzoo.utils.aec_to_parallel(env)."
+        )
+    agents = getattr(env, "possible_agents", None)
+    if not agents:
+        raise SchemaError(f"{env} must list its possible_agents, since each needs its fields")
+    by_agent = checks.optional_module("gymnasium.spaces", "pettingzoo").Dict
+    # Pairs keep their order; a dict would be sorted.
+    observations = by_agent([(agent, env.observation_space(agent)) for agent in agents])
+    actions = by_agent([(agent, env.action_space(agent)) for agent in agents])
+    return spaces.transition_fields(observations, actions, (len(agents),), stack, axis)
+
+
+class AgentReader(envs.Reader):
+    """Fills in the agents that a step's dicts leave out."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(1, envs.DISABLED)
+        fields = agent_fields(env, None, 0)
+        self._env = env
+        self._agents = list(env.possible_agents)
+        self._no_obs = _zeros(fields["obs"])
+        self._no_action = _zeros(fields["action"])
+        self._obs = self._no_obs
+        self._truncated = np.zeros(len(self._agents), bool)
+        self._terminated = self._truncated.copy()
+
+    def after_reset(self, obs: Any, info: Any, chosen: np.ndarray | None) -> Any:
+        self._ended[:] = self._terminated[:] = self._truncated[:] = False
+        self._obs = self._no_obs | self._of_agents(obs)
+        return self._obs
+
+    def before_step(self, action: Any) -> Any:
+        present = self._env.agents
+        if not self._ended[0] and not (isinstance(action, Mapping) and action.keys() >= {*present}):
+            raise SchemaError(
+                f"the action must be a dict with an entry for each of {present}, got {action!r}"
+            )
+        given = {agent: action[agent] for agent in present if agent in action}
+        return self._no_action | super().before_step(given)
+
+    def after_step(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> envs.Outcome:
+        self._obs = self._obs | self._of_agents(obs)
+        for index, agent in enumerate(self._agents):
+            if agent in terminated:
+                self._terminated[index] = terminated[agent]
+                self._truncated[index] = truncated[agent]
+            elif not self._truncated[index]:
+                self._terminated[index] = True
+        rewards = np.hstack([reward.get(agent, 0.0) for agent in self._agents])
+        self._ended[0] = not self._env.agents
+        flags = (self._terminated, self._truncated)
+        return envs.Outcome(self._obs, self._obs, rewards, *flags, self._ended, np.zeros(1, bool))
+
+    def _of_agents(self, obs: Mapping[Any, Any]) -> dict[str, Any]:
+        """A snapshot without the entries that belong to no agent, which PettingZoo allows."""
+        return nested.snapshot({agent: obs[agent] for agent in self._agents if agent in obs})
+
+
+def _zeros(field: Any) -> Any:
+    if isinstance(field, Mapping):
+        return {name: _zeros(part) for name, part in field.items()}
+    return np.zeros(field.shape, field.dtype)

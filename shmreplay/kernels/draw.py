@@ -1,0 +1,197 @@
+"""Drawing ids, uniformly or down the sum tree. An id that cannot be had comes out as `LOST`."""
+
+import numpy as np
+
+from shmreplay.kernels import atomics, random, ring, sumtree
+from shmreplay.kernels.jit import FLOAT, FLOATS, INT, INTS, inline, kernel, routine
+from shmreplay.kernels.nodes import RESOLUTION, node_max, node_sum, pick_child
+from shmreplay.kernels.raw import (
+    CHUNK,
+    address_of,
+    float32_from_bits,
+    float32s,
+    int64s,
+    memcpy,
+    prefetch,
+    scratch,
+)
+from shmreplay.kernels.sumtree import ENTRY, NODE, REVERSED, level_at, node_count
+from shmreplay.kernels.tables import LOST, Record, context_at
+from shmreplay.memory.layout import FAN_OUT, PRIORITY, RAREST_TREE, SAMPLED, SUM_TREE, WORD
+
+SPARE_DESCENTS = 64  # How many dead ends a draw without replacement has room for.
+
+
+@kernel(INT, INTS, INT, nogil=False)
+def draw_uniform(address: int, ids: np.ndarray, oldest: int) -> None:
+    """Draw from the ids at or above `oldest`. The gather finds those that have no row."""
+    context = context_at(address, 0)
+    lowest, head = ring.live_range(context)
+    lowest = max(lowest, oldest)
+    for index in range(len(ids)):
+        ids[index] = lowest + random.below(context, head - lowest) if head > lowest else LOST
+
+
+@inline
+def _step_down(context: Record, node: int, index: int, level: int) -> int:
+    """The entry picked in a node of `level`, or -1. Never past the level, whatever is in it."""
+    child = pick_child(node, random.below(context, RESOLUTION))
+    entries = node_count(context, level - 1) if level else context.capacity
+    return -1 if child < 0 else min(index * FAN_OUT + child, entries - 1)
+
+
+@inline
+def _drawable(context: Record, slot: int, lowest: int) -> tuple[int, float]:
+    """The id and mass of the row in a slot, or `LOST` if its leaf was out of date."""
+    row = context.rows + slot * context.row_bytes
+    # Pairs with the store in commit(), which follows the row's first priority.
+    row_id = atomics.load_acquire(row) - 1
+    priority = float32_from_bits(atomics.load_relaxed(row + PRIORITY))
+    mass = float32_from_bits(atomics.load_entry(int64s(context.trees)[SUM_TREE] + ENTRY * slot))
+    return (row_id if row_id >= lowest and mass > 0 and priority + context.eps > 0 else LOST), mass
+
+
+@routine
+def _mend(context: Record, slot: int) -> None:
+    """Refresh the path that led to a dead end."""
+    ring.enter(context)
+    sumtree.refresh_ids(context, slot, slot + 1)
+    ring.leave(context)
+
+
+@inline
+def _first_slot(index: int, level: int) -> int:
+    """The first slot below a node."""
+    return index << 4 * (level + 1)
+
+
+@kernel(INT, INTS, FLOATS)
+def draw_proportional(address: int, ids: np.ndarray, masses: np.ndarray) -> None:
+    """Take a whole chunk down one level at a time, so that its cache misses overlap."""
+    context = context_at(address, 0)
+    tree = int64s(context.trees)[SUM_TREE]
+    lowest, _ = ring.live_range(context)
+    paths = scratch()
+    for start in range(0, len(ids), CHUNK):
+        count = min(CHUNK, len(ids) - start)
+        for index in range(count):
+            paths[index] = 0
+        for level in range(context.depth - 1, -1, -1):
+            nodes = level_at(context, tree, level)
+            below = level_at(context, tree, level - 1) if level else context.rows
+            stride = NODE if level else context.row_bytes
+            for index in range(count):
+                node = paths[index]
+                if node >= 0:
+                    paths[index] = _step_down(context, nodes + NODE * node, node, level)
+                    prefetch(below + stride * paths[index])
+                    if paths[index] < 0 and level < context.depth - 1:
+                        _mend(context, _first_slot(node, level))
+        for index in range(count):
+            ids[start + index] = LOST
+            if paths[index] >= 0:
+                ids[start + index], masses[start + index] = _drawable(context, paths[index], lowest)
+                if ids[start + index] == LOST:
+                    _mend(context, paths[index])
+
+
+@inline
+def _private_node(keys: np.ndarray, copies: np.ndarray, shared: int, create: bool) -> int:
+    """This draw's copy of a shared node, from a hash table; the shared one if it has none."""
+    index = random.hash_below(shared, len(keys))
+    while keys[index] != 0 and keys[index] != shared:
+        index = index + 1 if index + 1 < len(keys) else 0
+    copy = address_of(copies) + NODE * index
+    if keys[index] == 0:
+        if not create:
+            return shared
+        keys[index] = shared
+        memcpy(copy, shared, NODE)
+    return copy
+
+
+@routine
+def _leave_out(
+    context: Record, keys: np.ndarray, copies: np.ndarray, level: int, entry: int
+) -> None:
+    """Give an entry no mass, in private copies of the nodes above it."""
+    tree = int64s(context.trees)[SUM_TREE]
+    mass = 0
+    for above in range(level, context.depth):
+        shared = level_at(context, tree, above) + NODE * (entry // FAN_OUT)
+        node = _private_node(keys, copies, shared, True)
+        atomics.store_entry(node + ENTRY * (entry % FAN_OUT), mass)
+        mass = node_sum(node)
+        entry //= FAN_OUT
+
+
+@kernel(INT, INTS, FLOATS, INTS, INTS, INTS)
+def draw_distinct(
+    address: int,
+    ids: np.ndarray,
+    masses: np.ndarray,
+    taken: np.ndarray,
+    keys: np.ndarray,
+    copies: np.ndarray,
+) -> None:
+    """Successive draws that leave out `taken` and each other, however uneven the masses.
+
+    `keys` is zeroed and longer than the number of nodes that all descents can pass; `copies` has
+    a node for each key.
+    """
+    context = context_at(address, 0)
+    tree = int64s(context.trees)[SUM_TREE]
+    lowest, _ = ring.live_range(context)
+    for index in range(len(taken)):
+        _leave_out(context, keys, copies, np.int64(0), ring.slot_of(context, taken[index]))
+    drawn = 0
+    for _ in range(len(ids) + SPARE_DESCENTS):
+        level, entry = context.depth, 0
+        while level > 0:
+            shared = level_at(context, tree, level - 1) + NODE * entry
+            child = _step_down(context, _private_node(keys, copies, shared, False), entry, level - 1)
+            if child < 0:
+                break
+            level, entry = level - 1, child
+        if level == context.depth or drawn == len(ids):
+            break
+        _leave_out(context, keys, copies, level, entry)
+        ids[drawn], masses[drawn] = _drawable(context, entry, lowest) if level == 0 else (LOST, 0.0)
+        if ids[drawn] == LOST:
+            _mend(context, _first_slot(entry, level - 1))
+        else:
+            drawn += 1
+    for index in range(drawn, len(ids)):
+        ids[index] = LOST
+
+
+@kernel(INT, FLOATS, INT, FLOAT, FLOAT, nogil=False)
+def weigh(address: int, masses: np.ndarray, weights: int, beta: float, rarest: float) -> float:
+    """Write importance weights, scaled so that the smallest mass, or `rarest`, would weigh 1.
+
+    Returns the sum tree's total, if there is one.
+    """
+    context = context_at(address, 0)
+    trees = int64s(context.trees)
+    if trees[RAREST_TREE] and (bits := node_max(sumtree.top_node(context, trees[RAREST_TREE]))):
+        rarest = float32_from_bits(REVERSED - bits)
+    for index in range(len(masses)):
+        rarest = min(rarest, masses[index])
+    for index in range(len(masses)):
+        ratio = rarest / masses[index]
+        if ratio > 1e-30:
+            float32s(weights)[index] = np.float32(ratio) ** np.float32(beta)
+        else:  # Masses can be further apart than a float32 reaches.
+            float32s(weights)[index] = ratio**beta
+    if not trees[SUM_TREE]:
+        return 0.0
+    return float32_from_bits(node_sum(sumtree.top_node(context, trees[SUM_TREE])))
+
+
+@kernel(INT, INT, nogil=False)
+def count_sampled(address: int, count: int) -> int:
+    """Count a batch, and return how many ids it was drawn from."""
+    context = context_at(address, 0)
+    atomics.fetch_add(context.control + WORD * SAMPLED, count)
+    lowest, head = ring.live_range(context)
+    return head - lowest

@@ -1,0 +1,130 @@
+"""Finding the bytes of the caller's values, without a Python call per field.
+
+This reads lists, floats, NumPy scalars and arrays as a C extension's macros do, by the layouts
+that CPython's and NumPy's binary interfaces fix. It must run with the GIL held. Only inputs that
+are plainly right are taken; Python converts or refuses the rest.
+"""
+
+import math
+
+import numpy as np
+from llvmlite import ir
+
+from shmreplay.kernels.jit import INT, VOID, inline, primitive, routine
+from shmreplay.kernels.numbers import BOOLEAN, FLOATING, SIGNED, UNSIGNED
+from shmreplay.kernels.raw import I8, I32, I64, call, float32s, float64s, int32s, int64s, pointer
+from shmreplay.kernels.tables import Record, column_at
+
+ALL_FOUND = -1
+
+# Addresses differ between processes, so they reach the cached kernel in a table.
+KNOWN_OBJECTS = np.array(
+    [id(x) for x in (np.ndarray, float, np.float64, int, True, False, np.dtype("float64"))]
+)
+_ARRAY, _FLOAT, _FLOAT64, _INT, _TRUE, _FALSE, _FLOAT64_DTYPE = range(7)
+
+# The type is the last word of an object's header, and a scalar's value follows it.
+_HEADER = object.__basicsize__
+_LIST_ITEMS = _HEADER + 8
+_DATA, _NDIM, _SHAPE, _, _, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
+_CONTIGUOUS_AND_ALIGNED = 0x101
+
+
+@primitive(INT, INT, INT)
+def _int_value(builder: ir.IRBuilder, value: ir.Value, overflow: ir.Value) -> ir.Value:
+    arguments = pointer(builder, value, I8), pointer(builder, overflow, I32)
+    return call(builder, "PyLong_AsLongLongAndOverflow", I64, *arguments)
+
+
+@primitive(INT)
+def release_gil(builder: ir.IRBuilder) -> ir.Value:
+    return builder.ptrtoint(call(builder, "PyEval_SaveThread", I8.as_pointer()), I64)
+
+
+@primitive(VOID, INT)
+def take_gil(builder: ir.IRBuilder, thread: ir.Value) -> None:
+    call(builder, "PyEval_RestoreThread", ir.VoidType(), pointer(builder, thread, I8))
+
+
+@inline
+def _has_shape(array: int, column: Record, count: int) -> bool:
+    """Whether an array is `count` values of a column, axes of length 1 aside."""
+    shape = int64s(int64s(array + _SHAPE)[0])
+    matched = 0 if count == 1 else -1
+    for axis in range(int32s(array + _NDIM)[0]):
+        if shape[axis] != 1:
+            if matched == column.axis_count:
+                return False
+            if shape[axis] != (count if matched < 0 else int64s(column.axes)[matched]):
+                return False
+            matched += 1
+    return matched == column.axis_count
+
+
+@inline
+def _from_float64(column: Record, values: int, size: int) -> int:
+    if column.kind == FLOATING and column.itemsize == 8:
+        return values
+    if column.kind != FLOATING or column.itemsize != 4 or 4 * size > column.converted_bytes:
+        return 0
+    overflow = False
+    for index in range(size):
+        value = float64s(values)[index]
+        float32s(column.converted)[index] = value
+        overflow |= math.isinf(np.float32(value)) != math.isinf(value)
+    return 0 if overflow else column.converted
+
+
+@inline
+def _from_int(column: Record, value: int) -> int:
+    """Machines are little-endian, so a small integer is the start of the word that holds it."""
+    unused_bits = 64 - 8 * column.itemsize
+    if column.kind == FLOATING and abs(value) <= 2**24:
+        float64s(column.converted + 8)[0] = value
+        return _from_float64(column, column.converted + 8, column.size)
+    if column.kind == SIGNED:
+        exact = value << unused_bits >> unused_bits == value
+    elif column.kind == UNSIGNED:
+        exact = value >= 0 and (unused_bits == 0 or value >> 8 * column.itemsize == 0)
+    else:
+        exact = column.kind == BOOLEAN and 0 <= value <= 1
+    int64s(column.converted)[0] = value
+    return column.converted if exact else 0
+
+
+@inline
+def _bytes_of(value: int, column: Record, count: int, known_objects: int) -> int:
+    known = int64s(known_objects)
+    kind = int64s(value + _HEADER)[-1]
+    if kind == known[_ARRAY]:
+        data, dtype = int64s(value + _DATA)[0], int64s(value + _DTYPE)[0]
+        flags = int32s(value + _FLAGS)[0] & _CONTIGUOUS_AND_ALIGNED
+        if flags != _CONTIGUOUS_AND_ALIGNED or not _has_shape(value, column, count):
+            return 0
+        if dtype == column.dtype:
+            return data
+        return _from_float64(column, data, count * column.size) if dtype == known[_FLOAT64_DTYPE] else 0
+    if count * column.size != 1:
+        return 0
+    if kind == column.scalar_type:
+        return value + _HEADER
+    if kind == known[_FLOAT] or kind == known[_FLOAT64]:
+        return _from_float64(column, value + _HEADER, count)
+    if value == known[_TRUE] or value == known[_FALSE]:
+        return _from_int(column, np.int64(value == known[_TRUE]))
+    if kind == known[_INT]:
+        number = _int_value(value, column.converted)
+        return 0 if int32s(column.converted)[0] or number == -(2**63) else _from_int(column, number)
+    return 0
+
+
+@routine
+def find_sources(context: Record, values: int, count: int) -> int:
+    """Point each column at its item of the list `values`; return the first that does not fit."""
+    items = int64s(int64s(values + _LIST_ITEMS)[0])
+    for index in range(context.column_count):
+        column = column_at(context.columns, index)
+        column.source = _bytes_of(items[index], column, count, context.known_objects)
+        if not column.source:
+            return index
+    return ALL_FOUND

@@ -1,0 +1,34 @@
+"""SplitMix64, with its state in the calling thread's context."""
+
+from llvmlite import ir
+
+from shmreplay.kernels.jit import INT, inline, primitive
+from shmreplay.kernels.raw import I64
+from shmreplay.kernels.tables import Record
+
+_STEP = 0x9E3779B97F4A7C15 - 2**64
+
+
+@primitive(INT, INT)
+def _advance(builder: ir.IRBuilder, state: ir.Value) -> ir.Value:
+    return builder.add(state, I64(_STEP))  # Wraps, which Numba's own addition need not.
+
+
+@primitive(INT, INT, INT)
+def _scramble_below(builder: ir.IRBuilder, bits: ir.Value, bound: ir.Value) -> ir.Value:
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(shift))), I64(factor))
+    wide = ir.IntType(128)
+    product = builder.mul(builder.zext(bits, wide), builder.zext(bound, wide))
+    return builder.trunc(builder.lshr(product, wide(64)), I64)
+
+
+@inline
+def below(context: Record, bound: int) -> int:
+    context.random = _advance(context.random)
+    return _scramble_below(context.random, bound)
+
+
+@inline
+def hash_below(key: int, bound: int) -> int:
+    return _scramble_below(key, bound)

@@ -1,0 +1,81 @@
+"""The slot protocol, which rows and frames both follow. A slot's first word is its stamp:
+
+    0          empty
+    -1 - seat  claimed by the handle in that seat
+    id + 1     committed
+
+An id is committed at most once, so a copy made between two sightings of its stamp is whole.
+Nobody waits for a claimed slot: writers take another id and readers another row.
+"""
+
+from shmreplay.kernels import atomics
+from shmreplay.kernels.jit import inline
+from shmreplay.kernels.raw import remainder
+from shmreplay.kernels.tables import Record
+from shmreplay.memory.layout import ENTERED, FLOOR, HEAD, LEFT, WORD
+
+
+@inline
+def claim(slot: int, new_id: int, owner: int) -> bool:
+    """Take a slot for `new_id`, unless it is claimed or a later lap has been there."""
+    stamp = atomics.load_relaxed(slot)
+    while 0 <= stamp <= new_id:
+        if atomics.compare_and_swap(slot, stamp, owner):
+            # Pairs with the fence in still_holds(): who saw any new byte also sees the claim.
+            atomics.fence_release()
+            return True
+        stamp = atomics.load_relaxed(slot)
+    return False
+
+
+@inline
+def commit(slot: int, new_id: int) -> None:
+    # Pairs with the load in holds(): who sees the stamp sees all the bytes.
+    atomics.store_release(slot, new_id + 1)
+
+
+@inline
+def holds(slot: int, wanted_id: int) -> bool:
+    """The check before reading a slot."""
+    # Pairs with the store in commit().
+    return atomics.load_acquire(slot) == wanted_id + 1
+
+
+@inline
+def still_holds(slot: int, wanted_id: int) -> bool:
+    """The check after reading a slot. On False, discard what was read."""
+    # Pairs with the fence in claim(); without it the copy could finish after this check.
+    atomics.fence_acquire()
+    return atomics.load_relaxed(slot) == wanted_id + 1
+
+
+@inline
+def slot_of(context: Record, row_id: int) -> int:
+    return remainder(row_id, context.capacity)
+
+
+@inline
+def row_of(context: Record, row_id: int) -> int:
+    return context.rows + remainder(row_id, context.capacity) * context.row_bytes
+
+
+@inline
+def live_range(context: Record) -> tuple[int, int]:
+    """The lowest id that may be live, and the next to be issued."""
+    # Pairs with the raise in expire(): head is read second, so it is never below the floor.
+    floor = atomics.load_acquire(context.control + WORD * FLOOR)
+    head = atomics.load_relaxed(context.control + WORD * HEAD)
+    return max(floor, head - context.capacity, 0), head
+
+
+@inline
+def enter(context: Record) -> None:
+    """Mark this handle busy: if it dies before `leave`, others free its claims and mend the trees."""
+    atomics.fetch_add(context.seat + WORD * ENTERED, 1)
+    # Keeps the stores that follow from showing before the mark; recovery reads after a death.
+    atomics.fence_release()
+
+
+@inline
+def leave(context: Record) -> None:
+    atomics.fetch_add(context.seat + WORD * LEFT, 1)

@@ -1,0 +1,46 @@
+"""Work on the whole block: dropping all rows, and cleaning up after other handles."""
+
+from shmreplay.kernels import atomics, ring, sumtree
+from shmreplay.kernels.frames import expire_users
+from shmreplay.kernels.jit import INT, kernel
+from shmreplay.kernels.raw import prefetch
+from shmreplay.kernels.tables import context_at, ring_at
+from shmreplay.memory.layout import TAG_BYTES
+
+_LOOK_AHEAD = 32
+
+
+@kernel(INT)
+def clear(address: int) -> None:
+    context = context_at(address, 0)
+    ring.enter(context)
+    sumtree.expire(context, ring.live_range(context)[1])
+    ring.leave(context)
+
+
+@kernel(INT, INT)
+def free_claims(address: int, claim: int) -> None:
+    """Empty the slots that a dead handle had claimed. The caller holds that handle's lock."""
+    context = context_at(address, 0)
+    ring.enter(context)
+    for slot in range(context.capacity):
+        row = context.rows + slot * context.row_bytes
+        prefetch(row + _LOOK_AHEAD * context.row_bytes)
+        if atomics.load_relaxed(row) == claim:
+            atomics.compare_and_swap(row, claim, 0)
+    for number in range(context.ring_count):
+        frames = ring_at(context.rings, number)
+        for tag in range(frames.tags, frames.tags + frames.slots * TAG_BYTES, TAG_BYTES):
+            if atomics.load_relaxed(tag) == claim:
+                expire_users(context, tag)
+                atomics.compare_and_swap(tag, claim, 0)
+    ring.leave(context)
+
+
+@kernel(INT)
+def rebuild_trees(address: int) -> None:
+    """Derive every tree entry anew. Safe beside any other call."""
+    context = context_at(address, 0)
+    ring.enter(context)
+    sumtree.refresh_ids(context, 0, context.capacity)
+    ring.leave(context)

@@ -1,0 +1,220 @@
+"""Writing rows: take ids, claim, copy, commit, then link the stream and refresh the trees."""
+
+import numpy as np
+
+from shmreplay.kernels import atomics, inputs, priorities, ring, sumtree
+from shmreplay.kernels.frames import BLOCKED, CHANGED, CROWDED, store_frames
+from shmreplay.kernels.jit import FLOATS, INT, INTS, inline, kernel, routine
+from shmreplay.kernels.numbers import all_flagged
+from shmreplay.kernels.raw import (
+    CACHE_LINE,
+    copy_bytes,
+    prefetch_to_write,
+    same_bytes,
+    scratch,
+)
+from shmreplay.kernels.tables import (
+    ENDED,
+    FIRST,
+    PADDING,
+    Record,
+    column_at,
+    context_at,
+    ring_at,
+    stream_at,
+)
+from shmreplay.memory.layout import (
+    ADDED,
+    BREAKS,
+    EPISODES,
+    FLOOR,
+    HEAD,
+    NEXT,
+    PREVIOUS,
+    PRIORITY,
+    WORD,
+)
+
+# Outcomes of write_rows(). Any other is the index of a value that Python must convert.
+WRITTEN = -1
+WRITTEN_BUT_CROWDED = -2
+NO_FREE_SLOT = -3
+BAD_PRIORITY = -4
+
+IDS_AT_ONCE = 64  # Bounds the ids that a killed writer leaves without a row.
+_BRIEF_BYTES = 16_384  # Less is copied faster than the GIL changes hands.
+_PREFETCH_BYTES = 4096
+
+
+@inline
+def _store_values(context: Record, row: int, row_id: int, index: int, stream: int) -> int:
+    """Copy input row `index` into a claimed slot, and compare it with the stream's last row."""
+    started = stream_at(stream, 0).started
+    report = 0
+    for number in range(context.ring_count):
+        frames = ring_at(context.rings, number)
+        carried = stream + frames.carry if started else 0
+        report |= store_frames(context, frames, row, row_id, index, carried)
+    if report & BLOCKED:
+        return report
+    for number in range(context.ring_count):
+        frames = ring_at(context.rings, number)
+        newest = column_at(frames.twin if frames.twin else frames.column, 0)
+        copy_bytes(stream + frames.carry, row + newest.offset, WORD * frames.stack)
+    for number in range(context.column_count):
+        column = column_at(context.columns, number)
+        nbytes = column.nbytes
+        value = column.source + index * nbytes
+        if not column.ring:
+            copy_bytes(row + column.offset, value, nbytes)
+        if column.twin:
+            if not same_bytes(value, stream + column.carry, nbytes):
+                report |= CHANGED
+            copy_bytes(stream + column.carry, column_at(column.twin, 0).source + index * nbytes, nbytes)
+    return report
+
+
+@inline
+def _set_link(context: Record, row_id: int, was_ended: bool, successor: int, ended: bool) -> None:
+    """Change the link of a row that has no successor. Does nothing if its slot was reused."""
+    # Pairs with the load in follow_link(): who sees the link sees the successor committed.
+    atomics.compare_and_swap(
+        ring.row_of(context, row_id) + NEXT, row_id << 1 | was_ended, successor << 1 | ended
+    )
+
+
+@inline
+def _take_ids(context: Record, wanted: int) -> int:
+    first = atomics.fetch_add(context.control + WORD * HEAD, wanted)
+    # Each claim waits for all earlier stores, so ask for the lines now, and for the next call's.
+    start = ring.row_of(context, first)
+    for offset in range(0, min(2 * wanted * context.row_bytes, _PREFETCH_BYTES), CACHE_LINE):
+        prefetch_to_write(start + offset)
+    return first
+
+
+@routine
+def _write(
+    context: Record,
+    streams: int,
+    stream_bytes: int,
+    start: int,
+    ids: np.ndarray,
+    lanes: np.ndarray,
+    given: np.ndarray,
+    marks: np.ndarray,
+) -> int:
+    default = priorities.default_bits(context) if context.prioritized else 0
+    slots = scratch()
+    next_id = end_id = touched = refused = highest = report = added = episodes = breaks = 0
+    index = start
+    while index < len(ids) and refused <= context.capacity + IDS_AT_ONCE:
+        address = streams + stream_bytes * (lanes[index] if len(lanes) else index)
+        stream = stream_at(address, 0)
+        if stream.drop:
+            stream.drop, ids[index] = 0, PADDING
+            index += 1
+            continue
+        if next_id == end_id:
+            sumtree.refresh(context, slots, touched)
+            touched, wanted = 0, 1
+            for later in range(index + 1, min(len(ids), index + min(IDS_AT_ONCE, context.capacity))):
+                lane = lanes[later] if len(lanes) else later
+                wanted += 1 - stream_at(streams + stream_bytes * lane, 0).drop
+            next_id = _take_ids(context, wanted)
+            end_id = next_id + wanted
+        row_id = next_id
+        next_id += 1
+        slots[touched] = ring.slot_of(context, row_id)
+        row = context.rows + slots[touched] * context.row_bytes
+        touched += 1  # Also if the claim fails: the slot's old row is dead now.
+        expired = row_id < atomics.load_relaxed(context.control + WORD * FLOOR)
+        if expired or not ring.claim(row, row_id, context.claim):
+            refused += 1
+            continue
+        refused = 0
+
+        stored = _store_values(context, row, row_id, index, address)
+        report |= stored
+        if stored & BLOCKED:
+            atomics.store_relaxed(row, 0)
+            break
+        flagged = all_flagged(context, row, context.truncated)
+        if len(marks):
+            first, ended = marks[index] & FIRST != 0, marks[index] & ENDED != 0
+        else:
+            first, ended = not stream.open or stored & CHANGED != 0, flagged
+        previous = stream.last if stream.started else row_id
+        atomics.store_relaxed(row + NEXT, row_id << 1 | ended)
+        atomics.store_relaxed(row + PREVIOUS, previous << 1 | first)
+        if context.prioritized:
+            bits = default
+            if len(given):
+                bits = priorities.bits_of(given[min(index, len(given) - 1)])
+                highest = max(highest, bits)
+            atomics.store_relaxed(row + PRIORITY, priorities.priority_word(context, row_id, bits))
+        ring.commit(row, row_id)
+        if stream.started:
+            _set_link(context, previous, not stream.open, row_id, first)
+
+        broke = first and stream.open != 0
+        added, episodes, breaks = added + 1, episodes + ended + broke, breaks + broke
+        stream.started, stream.last, stream.open = 1, row_id, not ended
+        stream.drop = stream.autoreset & flagged
+        ids[index] = row_id
+        index += 1
+
+    priorities.note_highest(context, highest)
+    sumtree.refresh(context, slots, touched)
+    atomics.fetch_add(context.control + WORD * ADDED, added)
+    if episodes:
+        atomics.fetch_add(context.control + WORD * EPISODES, episodes)
+        atomics.fetch_add(context.control + WORD * BREAKS, breaks)
+    context.written = index
+    if index < len(ids):
+        return NO_FREE_SLOT
+    return WRITTEN_BUT_CROWDED if report & CROWDED else WRITTEN
+
+
+@kernel(INT, INT, INT, INT, INT, INTS, INTS, FLOATS, INTS, nogil=False)
+def write_rows(
+    address: int,
+    values: int,
+    streams: int,
+    stream_bytes: int,
+    start: int,
+    ids: np.ndarray,
+    lanes: np.ndarray,
+    given: np.ndarray,
+    marks: np.ndarray,
+) -> int:
+    """Store input rows from `start` on, and fill in their `ids`.
+
+    `values` is the address of a list with one item per column. Row i continues stream `lanes[i]`,
+    or stream i; `stream_bytes=0` makes them all one. `given` has no priority, one, or one per row.
+    `marks`, if not empty, says where episodes start and end, in place of the values.
+    """
+    context = context_at(address, 0)
+    misfit = inputs.find_sources(context, values, len(ids))
+    if misfit != inputs.ALL_FOUND:
+        return misfit
+    if not priorities.all_valid(given, context.priority_limit):
+        return BAD_PRIORITY
+    thread = inputs.release_gil() if len(ids) * context.value_bytes > _BRIEF_BYTES else 0
+    ring.enter(context)
+    outcome = _write(context, streams, stream_bytes, start, ids, lanes, given, marks)
+    ring.leave(context)
+    if thread:
+        inputs.take_gil(thread)
+    return outcome
+
+
+@kernel(INT, INT, INT, INTS, nogil=False)
+def end_episodes(address: int, streams: int, stream_bytes: int, lanes: np.ndarray) -> None:
+    context = context_at(address, 0)
+    for index in range(len(lanes)):
+        stream = stream_at(streams + stream_bytes * lanes[index], 0)
+        if stream.open:
+            _set_link(context, stream.last, False, stream.last, True)
+            atomics.fetch_add(context.control + WORD * EPISODES, 1)
+        stream.open = stream.drop = 0

@@ -1,0 +1,200 @@
+"""`Scaler`: a field's mean and standard deviation, and scaling by them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmreplay.errors import EmptyError, SchemaError
+from shmreplay.schema import NEXT, Path, Schema, nest
+
+if TYPE_CHECKING:
+    from shmreplay.batch import Batch
+    from shmreplay.buffer import ReplayBuffer
+
+VALUES_PER_CHUNK = 2**20
+
+
+class Scaler:
+    """Scales one field to `(x - mean) / std`; a feature whose `std` is 0 divides by 1.
+
+    For a nested field, `mean` and `std` are mappings nested like it, and entries that they leave
+    out pass through unscaled. Floats keep their dtype; integers and bools become float32.
+    """
+
+    def __init__(self, mean: Any, std: Any, field: str = "obs") -> None:
+        if not isinstance(field, str):
+            raise ValueError(f"field must be the name of a top-level field, got {field!r}")
+        means, stds = dict(_flatten(mean, (field,))), dict(_flatten(std, (field,)))
+        if not means or means.keys() != stds.keys():
+            raise ValueError(
+                "mean and std must have the same entries, and at least one; "
+                f"got {list(map('.'.join, means))} and {list(map('.'.join, stds))}"
+            )
+        self._field = field
+        self._scales = {path: _Scale(".".join(path), means[path], stds[path]) for path in means}
+
+    @classmethod
+    def fit(cls, buffer: ReplayBuffer, field: str = "obs") -> Scaler:
+        """Measure `field` over every stored row, in float64 and in bounded memory."""
+        leaves = Schema(buffer.fields).select([field])
+        moments = {leaf.path: _Moments() for leaf in leaves}
+        rows = max(1, VALUES_PER_CHUNK // sum(leaf.size for leaf in leaves))
+        for batch in buffer.epoch(rows, shuffle=False, keys=[field]):
+            for path, values in _flatten(batch[field], (field,)):
+                moments[path].add(values)
+        if not moments[leaves[0].path].count:
+            raise EmptyError(f"cannot fit a Scaler to {field!r}: the buffer is empty")
+        mean = nest((path, moment.mean()) for path, moment in moments.items())
+        std = nest((path, moment.std()) for path, moment in moments.items())
+        return cls(mean[field], std[field], field)
+
+    @property
+    def mean(self) -> Any:
+        """The mean of each feature: a read-only float64 array, or a mapping of them."""
+        return nest((path, scale.mean) for path, scale in self._scales.items())[self._field]
+
+    @property
+    def std(self) -> Any:
+        """The population standard deviation of each feature, in the form of `mean`."""
+        return nest((path, scale.std) for path, scale in self._scales.items())[self._field]
+
+    def transform(self, x: Any) -> Any:
+        """Scale an array, a tensor on any device or a mapping of them, with any leading axes."""
+        return self._each(x, _Scale.apply)
+
+    def inverse_transform(self, x: Any) -> Any:
+        """Undo `transform`."""
+        return self._each(x, functools.partial(_Scale.apply, inverse=True))
+
+    def __call__(self, batch: Batch) -> Batch:
+        """Return a batch with the field and its `next_` twin scaled. Padding stays zero."""
+        names = [name for name in (self._field, NEXT + self._field) if name in batch]
+        if not names:
+            raise SchemaError(f"this Scaler is for {self._field!r}; the batch has {list(batch)}")
+        apply = functools.partial(_Scale.apply, mask=batch.mask)
+        return batch._replace(**{name: self._each(batch[name], apply) for name in names})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the tensors cached for devices, so that loading needs neither torch nor a GPU.
+        return type(self), (self.mean, self.std, self._field)
+
+    def _each(self, x: Any, apply: Callable[[_Scale, Any], Any]) -> Any:
+        values = dict(_flatten(x, (self._field,)))
+        for path, scale in self._scales.items():
+            if path not in values:
+                raise SchemaError(
+                    f"this Scaler needs {scale.label!r}, but got {list(map('.'.join, values))}"
+                )
+            values[path] = apply(scale, values[path])
+        return nest(values.items())[self._field]
+
+
+class _Scale:
+    """The statistics of one array."""
+
+    def __init__(self, label: str, mean: Any, std: Any) -> None:
+        self.label = label
+        self.mean = _statistic(f"the mean of {label!r}", mean)
+        self.std = _statistic(f"the std of {label!r}", std)
+        if (self.std < 0).any():
+            raise ValueError(f"the std of {label!r} must not be negative, got {self.std.min()}")
+        self._shape = np.broadcast_shapes(self.mean.shape, self.std.shape)
+        self._divisor = np.where(self.std == 0, 1.0, self.std)
+        self._on_device: dict[Any, tuple[Any, Any]] = {}
+
+    def apply(self, x: Any, *, inverse: bool = False, mask: Any = None) -> Any:
+        """Compute in float64, since a float32 mean can be off by more than a small spread."""
+        tensor = _is_tensor(x)
+        x = x if tensor else np.asarray(x)
+        self._check_shape(tuple(x.shape))
+        mean, divisor = self._tensors(x.device) if tensor else (self.mean, self._divisor)
+        wide = x.to(mean.dtype) if tensor else x.astype(np.float64)
+        result = wide * divisor + mean if inverse else (wide - mean) / divisor
+        if mask is not None:
+            padding = ~mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
+            result = result.masked_fill(padding, 0) if tensor else np.where(padding, 0, result)
+        if tensor:
+            return result.to(x.dtype) if x.is_floating_point() else result.float()
+        return result.astype(x.dtype if x.dtype.kind == "f" else np.float32, copy=False)
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        lengths = zip(reversed(self._shape), reversed(shape), strict=False)
+        if len(shape) < len(self._shape) or any(own not in (1, got) for own, got in lengths):
+            raise SchemaError(
+                f"the statistics of {self.label!r} have shape {self._shape}, "
+                f"which does not fit the last axes of a value of shape {shape}"
+            )
+
+    def _tensors(self, device: Any) -> tuple[Any, Any]:
+        if device not in self._on_device:
+            import torch
+
+            dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64.
+            with torch.inference_mode(False):  # Or a later backward() would refuse them.
+                self._on_device[device] = (
+                    torch.tensor(self.mean, dtype=dtype, device=device),
+                    torch.tensor(self._divisor, dtype=dtype, device=device),
+                )
+        return self._on_device[device]
+
+
+class _Moments:
+    """A running mean and sum of squared deviations, merged chunk by chunk (Chan et al., 1979).
+
+    Values are taken relative to the first row, so a constant feature has a std of exactly 0.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._origin: Any = 0.0
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0
+
+    @np.errstate(invalid="ignore", over="ignore")  # The Scaler refuses what is not finite.
+    def add(self, rows: np.ndarray) -> None:
+        values = rows.astype(np.float64)
+        if not self.count:
+            self._origin = values[0].copy()
+        values -= self._origin
+        mean = values.mean(axis=0)
+        values -= mean
+        shift, share = mean - self._mean, len(rows) / (self.count + len(rows))
+        self._squares += np.square(values, out=values).sum(axis=0) + shift**2 * self.count * share
+        self._mean += shift * share
+        self.count += len(rows)
+
+    def mean(self) -> np.ndarray:
+        return self._origin + self._mean
+
+    def std(self) -> np.ndarray:
+        return np.sqrt(self._squares / self.count)
+
+
+def _statistic(name: str, value: Any) -> np.ndarray:
+    if _is_tensor(value):
+        value = value.detach().cpu().double().numpy()
+    array = np.array(value, dtype=np.float64)
+    if not np.isfinite(array).all():
+        raise ValueError(
+            f"{name} must be finite, got {array}. One NaN or infinity in the data causes this."
+        )
+    array.flags.writeable = False  # Copies of it are cached.
+    return array
+
+
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _flatten(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, Mapping):
+        for name, child in value.items():
+            yield from _flatten(child, (*path, name))
+    else:
+        yield path, value

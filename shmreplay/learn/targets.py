@@ -1,0 +1,73 @@
+"""Updates of a target network from the network being trained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from shmreplay import checks
+from shmreplay.errors import SchemaError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+
+def soft_update(target: Module, source: Module, tau: float) -> None:
+    """Set each parameter of `target` to `(1 - tau) * target + tau * source`, in place.
+
+    Buffers, such as batch-norm statistics, are copied. If the modules differ in names or shapes,
+    it raises `SchemaError` and changes nothing.
+    """
+    tau = checks.number("tau", tau, 0, 1)
+    torch = checks.optional_module("torch", "torch")
+    target, source = _unwrapped("target", target), _unwrapped("source", source)
+    parameters = _pairs("parameter", target.named_parameters(), source.named_parameters())
+    buffers = _pairs("buffer", target.named_buffers(), source.named_buffers())
+    with torch.no_grad():
+        for old, new in parameters:
+            # A blend with weight 1 would keep a NaN, and integers cannot be blended.
+            if tau == 1 or not (old.is_floating_point() or old.is_complex()):
+                old.copy_(new)
+            else:
+                old.lerp_(new.to(old), tau)
+        for old, new in buffers:
+            old.copy_(new)
+
+
+def hard_update(target: Module, source: Module) -> None:
+    """Copy the parameters and buffers of `source` into `target`, in place."""
+    soft_update(target, source, 1.0)
+
+
+def _unwrapped(role: str, module: Module) -> Module:
+    """The network inside the wrappers that usually only the trained one has."""
+    from torch import nn
+
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{role} must be a torch.nn.Module, got {type(module).__name__}")
+    module = getattr(module, "_orig_mod", module)  # torch.compile
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(role, module.module)
+    return module
+
+
+def _pairs(
+    kind: str, target: Iterable[tuple[str, Tensor]], source: Iterable[tuple[str, Tensor]]
+) -> list[tuple[Tensor, Tensor]]:
+    """Match tensors by name, leaving out those that the two modules share."""
+    olds, news = (
+        {name.replace("_orig_mod.", ""): tensor for name, tensor in named}  # Compiled parts.
+        for named in (target, source)
+    )
+    for name in olds | news:
+        if name not in olds or name not in news or olds[name].shape != news[name].shape:
+            old, new = (
+                f"of shape {tuple(side[name].shape)}" if name in side else "missing"
+                for side in (olds, news)
+            )
+            raise SchemaError(
+                f"{kind} {name!r} is {old} in the target and {new} in the source. "
+                "Make the target with copy.deepcopy(source)."
+            )
+    return [(old, news[name]) for name, old in olds.items() if old is not news[name]]

@@ -1,0 +1,150 @@
+"""What is fixed when a buffer is created, and stored in its block and its checkpoints."""
+
+import math
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from shmreplay import checks
+from shmreplay.schema import Schema
+
+MAX_CAPACITY = 2**36
+MAX_ALPHA = 16
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _store(instance: object, **values: Any) -> None:
+    vars(instance).update(values)  # The dataclasses are frozen.
+
+
+@dataclass(frozen=True)
+class Proportional:
+    """Draw a row in proportion to `(priority + eps) ** alpha`.
+
+    Weights are divided by the largest in the batch (`normalize="batch"`) or in the buffer
+    (`"buffer"`). A row added without a priority gets the largest ever given, at least 1
+    (`initial="max_seen"`), or the largest now stored (`"max_stored"`).
+    """
+
+    alpha: float = 0.6
+    _: KW_ONLY
+    eps: float = 1e-6
+    normalize: str = "batch"
+    initial: str = "max_seen"
+
+    def __post_init__(self) -> None:
+        _store(
+            self,
+            alpha=checks.number("alpha", self.alpha, 0, MAX_ALPHA),
+            eps=checks.number("eps", self.eps, 0),
+        )
+        checks.choice("normalize", self.normalize, "batch", "buffer")
+        checks.choice("initial", self.initial, "max_seen", "max_stored")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Draw a row in proportion to `rank ** -alpha`, where rank 1 has the largest priority.
+
+    A handle sorts again after `refresh_every` batches; rows that it has not ranked come first.
+    """
+
+    alpha: float = 0.7
+    _: KW_ONLY
+    normalize: str = "batch"
+    refresh_every: int = 1000
+
+    def __post_init__(self) -> None:
+        _store(
+            self,
+            alpha=checks.number("alpha", self.alpha, 0, MAX_ALPHA),
+            refresh_every=checks.integer("refresh_every", self.refresh_every, 1),
+        )
+        checks.choice("normalize", self.normalize, "batch", "buffer")
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    """Keep the rows sampled near `samples_per_insert` times the rows added, across processes.
+
+    With `d = samples_per_insert * (added - min_size) - sampled`, a write waits while `d > slack`
+    and `len >= min_size`, and a draw waits while `d < -slack` or `len < min_size`. A wait longer
+    than `timeout` seconds raises `TimeoutError`.
+    """
+
+    samples_per_insert: float
+    _: KW_ONLY
+    min_size: int = 1
+    slack: float = 10_000
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        ratio = checks.number("samples_per_insert", self.samples_per_insert, 0)
+        if not ratio:
+            raise ValueError("samples_per_insert must be above 0; for no limit, omit rate_limit")
+        _store(
+            self,
+            samples_per_insert=ratio,
+            min_size=checks.integer("min_size", self.min_size, 0),
+            slack=checks.number("slack", self.slack, 0),
+            timeout=checks.seconds("timeout", self.timeout),
+        )
+
+
+_PRIORITY_KINDS = {"Proportional": Proportional, "Rank": Rank}
+
+
+@dataclass(frozen=True)
+class Settings:
+    capacity: int
+    schema: Schema
+    priority: Proportional | Rank | None
+    rate_limit: RateLimit | None
+
+    def __post_init__(self) -> None:
+        _store(self, capacity=checks.integer("capacity", self.capacity, 1, MAX_CAPACITY))
+        if not isinstance(self.priority, Proportional | Rank | None):
+            raise ValueError(
+                f"priority must be Proportional(), Rank() or None, got {self.priority!r}"
+            )
+        if not isinstance(self.rate_limit, RateLimit | None):
+            raise ValueError(f"rate_limit must be a RateLimit or None, got {self.rate_limit!r}")
+        if self.rate_limit and self.rate_limit.min_size > self.capacity:
+            raise ValueError(
+                f"the rate limit's min_size={self.rate_limit.min_size} is above "
+                f"capacity={self.capacity}, so no draw would ever be admitted. Lower min_size."
+            )
+        if self.priority_limit < 1:
+            raise ValueError(f"{self.priority} overflows float32 at priority 1. Lower eps.")
+
+    @property
+    def priority_limit(self) -> float:
+        """The largest priority at which a full buffer's total mass still fits in float32."""
+        if not isinstance(self.priority, Proportional) or not self.priority.alpha:
+            return FLOAT32_MAX
+        exponent = math.log(FLOAT32_MAX / (2 * self.capacity)) / self.priority.alpha
+        return math.exp(min(exponent, math.log(FLOAT32_MAX) - 1e-6)) - self.priority.eps
+
+    def to_json(self) -> dict[str, Any]:
+        kind = "Rank" if isinstance(self.priority, Rank) else "Proportional"
+        return {
+            "capacity": self.capacity,
+            "fields": self.schema.to_json(),
+            "priority": self.priority and {"kind": kind, **asdict(self.priority)},
+            "rate_limit": self.rate_limit and asdict(self.rate_limit),
+        }
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "Settings":
+        """Rebuild settings from untrusted JSON; whatever is wrong with it is a `ValueError`."""
+        try:
+            priority, rate_limit = stored["priority"], stored["rate_limit"]
+            if priority is not None:
+                options = dict(priority)
+                priority = _PRIORITY_KINDS[options.pop("kind")](**options)
+            if rate_limit is not None:
+                rate_limit = RateLimit(**rate_limit)
+            return cls(stored["capacity"], Schema.from_json(stored["fields"]), priority, rate_limit)
+        except (LookupError, TypeError, AttributeError, OverflowError) as error:
+            raise ValueError(f"the settings are malformed ({error!r})") from None

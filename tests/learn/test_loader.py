@@ -1,0 +1,284 @@
+"""What a Loader yields, how it fails and how it stops."""
+
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from numbered_rows import add_episode, numbered_buffer, values_of
+
+import shmreplay as sr
+from shmreplay import waiting
+
+PATIENCE = 60
+
+
+@pytest.fixture
+def buffer():
+    with numbered_buffer(5, 20, 75) as buffer:
+        yield buffer
+
+
+@pytest.fixture
+def starved():
+    """A buffer whose draws wait until it has 10 rows."""
+    with numbered_buffer(rate_limit=sr.RateLimit(1, min_size=10)) as buffer:
+        yield buffer
+
+
+def loader_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "shmreplay-loader"]
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    before = set(loader_threads())
+    yield
+    assert waiting.poll(lambda: set(loader_threads()) <= before, PATIENCE)
+
+
+def then(action):
+    """A beta schedule that runs `action` in another thread just after the first draw begins."""
+
+    def beta(number):
+        if number == 0:
+            threading.Timer(0.05, action).start()
+        return 0.4
+
+    return beta
+
+
+def test_held_batches_are_tensors_with_the_rows_of_their_ids(buffer):
+    with sr.Loader(buffer, 16, device="cpu") as loader:
+        held = list(itertools.islice(loader, 20))
+
+    assert len({batch.ids.tobytes() for batch in held}) == 20
+    for batch in held:
+        assert isinstance(batch.ids, np.ndarray)
+        assert torch.equal(batch["value"], torch.from_numpy(values_of(batch.ids)))
+        assert torch.equal(batch.weights, torch.ones(16))
+
+
+def test_sampling_arguments_reach_sample(buffer):
+    with sr.Loader(buffer, 64, device="cpu", n_step=3, gamma=0.5, keys=["reward"]) as loader:
+        batch = next(loader)
+
+    expected = buffer.get(batch.ids, n_step=3, gamma=0.5)
+    assert list(batch) == ["reward"]
+    np.testing.assert_array_equal(batch["reward"], expected["reward"])
+    np.testing.assert_array_equal(batch.discount, expected.discount)
+
+
+def test_length_gives_sequences(buffer):
+    with sr.Loader(buffer, 64, device="cpu", length=6, burn_in=2) as loader:
+        batch = next(loader)
+
+    assert batch["value"].shape == (64, 8, 3)
+    np.testing.assert_array_equal(batch["value"], values_of(batch.ids))
+    np.testing.assert_array_equal(batch.mask, batch.ids >= 0)
+    np.testing.assert_array_equal(batch.first, np.isin(batch.ids, [0, 5, 25]))
+
+
+def test_other_devices_get_a_plain_copy(buffer):
+    with sr.Loader(buffer, 4, device="meta") as loader:
+        batch = next(loader)
+
+    assert batch["value"].is_meta and batch.weights.is_meta
+
+
+def test_beta_may_follow_the_batch_number():
+    with numbered_buffer(2, priority=sr.Proportional(1, eps=0)) as buffer:
+        buffer.update_priorities([0, 1], [1, 4])
+        with sr.Loader(buffer, 256, beta=lambda number: number / 2) as loader:
+            least = [next(loader).weights.min().item() for _ in range(3)]
+
+    assert least == pytest.approx([1, 0.5, 0.25])
+
+
+def test_draws_begin_at_first_use_and_stay_prefetch_ahead(buffer):
+    with sr.Loader(buffer, 10, prefetch=3) as loader:
+        assert not waiting.poll(lambda: buffer.stats()["sampled"] > 0, 0.1)
+        next(loader)
+        assert waiting.poll(lambda: buffer.stats()["sampled"] == 40, PATIENCE)
+        assert not waiting.poll(lambda: buffer.stats()["sampled"] > 40, 0.1)
+
+
+def test_seeded_buffer_gives_the_same_batches_again():
+    def run():
+        with numbered_buffer(100) as buffer, sr.Loader(buffer, 8) as loader:
+            return [next(loader).ids.tolist() for _ in range(5)]
+
+    assert run() == run()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"prefetch": 0}, ValueError, "prefetch"),
+        ({"device": "gpu"}, ValueError, "device"),
+        ({"device": "cuda:99"}, ValueError, "CUDA devices"),
+        ({"nstep": 3}, TypeError, "nstep"),
+        ({"length": 4, "n_step": 3}, TypeError, "sample_sequences.*n_step"),
+    ],
+)
+def test_bad_arguments_fail_at_construction(buffer, arguments, error, words):
+    with pytest.raises(error, match=words):
+        sr.Loader(buffer, **{"batch_size": 4, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("sampling", "error", "words"),
+    [
+        ({"n_step": 3}, ValueError, "gamma"),
+        ({"keys": ["nothing"]}, sr.SchemaError, "nothing"),
+        ({"beta": lambda number: -1}, ValueError, "beta"),
+        ({"beta": lambda number: 1 / number}, ZeroDivisionError, "division"),
+        ({"beta": lambda number: next(iter([]))}, RuntimeError, "StopIteration"),
+    ],
+)
+def test_errors_of_a_draw_surface_in_the_caller_each_time(buffer, sampling, error, words):
+    with sr.Loader(buffer, 4, **sampling) as loader:
+        for _ in range(2):
+            with pytest.raises(error, match=words):
+                next(loader)
+
+
+def test_loader_draws_again_after_an_error():
+    with numbered_buffer() as buffer, sr.Loader(buffer, 4) as loader:
+        with pytest.raises(sr.EmptyError):
+            next(loader)
+        add_episode(buffer, 1)
+
+        assert next(loader).ids.tolist() == [0] * 4
+
+
+def test_closing_the_buffer_ends_the_loop_with_an_error(buffer):
+    with sr.Loader(buffer, 4) as loader:
+        next(loader)
+        buffer.close()
+
+        with pytest.raises(sr.ClosedError):
+            list(itertools.islice(loader, 10))
+
+
+def test_closed_loader_has_no_thread_and_refuses_use(buffer):
+    with sr.Loader(buffer, 4) as loader:
+        next(loader)
+        thread = loader._prefetcher._thread
+    loader.close()
+
+    assert not thread.is_alive()
+    with pytest.raises(sr.ClosedError):
+        next(loader)
+
+
+def test_loader_dropped_without_close_stops_its_thread(buffer):
+    before = set(loader_threads())
+    for _ in sr.Loader(buffer, 4):
+        (thread,) = set(loader_threads()) - before
+        break
+
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+def test_close_ends_a_rate_limit_wait(starved):
+    loader = sr.Loader(starved, 4, beta=then(lambda: loader.close()))
+
+    with pytest.raises(sr.ClosedError):
+        next(loader)
+
+
+def test_ctrl_c_ends_a_rate_limit_wait_and_the_loader_goes_on(starved):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with sr.Loader(
+            starved, 4, beta=then(lambda: os.kill(os.getpid(), signal.SIGINT))
+        ) as loader:
+            with pytest.raises(KeyboardInterrupt):
+                next(loader)
+            add_episode(starved, 10)
+
+            assert len(next(loader).ids) == 4
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_alarm_of_the_calling_thread_ends_its_wait(starved):
+    failed = threading.Event()
+
+    def check():
+        if failed.is_set():
+            raise sr.CollectorError("a collector failed")
+
+    with (
+        sr.Loader(starved, 4, beta=then(failed.set)) as loader,
+        waiting.alarm(check),
+        pytest.raises(sr.CollectorError),
+    ):
+        next(loader)
+
+
+def test_alarm_is_heard_although_batches_are_ready(buffer):
+    def check():
+        raise sr.CollectorError("a collector failed")
+
+    with sr.Loader(buffer, 4) as loader:
+        next(loader)
+        assert waiting.poll(lambda: buffer.stats()["sampled"] == 12, PATIENCE)
+
+        with waiting.alarm(check), pytest.raises(sr.CollectorError):
+            next(loader)
+
+
+def test_loader_refuses_to_pickle(buffer):
+    with sr.Loader(buffer, 4) as loader, pytest.raises(TypeError, match="Send the buffer"):
+        pickle.dumps(loader)
+
+
+FORK_AND_EXIT = """
+import os, sys, warnings
+import shmreplay as sr
+
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+fields = {"x": sr.Field(100_000)}
+buffer = sr.ReplayBuffer(4, fields)
+buffer.add(x=[1.0] * 100_000)
+assert sr.Scaler.fit(buffer, "x")(buffer.sample(1))["x"].max() == 0
+assert "torch" not in sys.modules
+
+loader = sr.Loader(buffer, 32, device="cpu")
+next(loader)
+if os.fork() == 0:
+    try:
+        next(loader)
+    except RuntimeError as error:
+        print(error)
+    loader.close()
+    print(len(next(sr.Loader(buffer, 3, device="cpu")).ids))
+    sys.exit()
+assert os.wait()[1] == 0
+
+paced = sr.ReplayBuffer(4, fields, rate_limit=sr.RateLimit(1, slack=1))
+paced.add(x=[1.0] * 100_000)
+waiting_loader = sr.Loader(paced, 8, device="cpu")
+print(len(next(waiting_loader).ids), len(next(loader).ids))
+"""
+
+
+def test_forked_child_gets_a_clear_error_and_open_loaders_let_the_interpreter_exit():
+    result = subprocess.run(
+        [sys.executable, "-c", FORK_AND_EXIT], capture_output=True, text=True, timeout=150
+    )
+
+    assert (result.returncode, result.stderr) == (0, "")
+    refusal, *sizes = result.stdout.splitlines()
+    assert "Make a new Loader" in refusal
+    assert sizes == ["3", "8 32"]

@@ -1,0 +1,141 @@
+"""The benchmark harness works and reports honestly. Nothing here depends on speed."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import report, sizes, tapes, timing
+from benchmarks.__main__ import parse
+from benchmarks.libraries import settings
+from benchmarks.libraries.settings import CPPRB, DRAW, OURS, SB3
+from benchmarks.results import Figure
+from benchmarks.run import FASTEST_PEER, Run
+
+ROOT = Path(__file__).parents[1]
+
+# None in sys.modules makes an import fail, whether or not the library is installed.
+WITHOUT_SOME_PEERS = (
+    "import sys; sys.modules.update(cpprb=None, tianshou=None, torchrl=None);"
+    "from benchmarks.__main__ import main; main()"
+)
+
+
+def quick_run(folder, *arguments):
+    command = [sys.executable, "-c", WITHOUT_SOME_PEERS, "--quick", "--output", folder, *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, json.loads((folder / "results.json").read_text())
+
+
+def test_peer_that_cannot_run_is_listed_with_its_reason(tmp_path):
+    printed, results = quick_run(tmp_path, "small")
+
+    reason = results["not_run"][CPPRB]
+    assert "ModuleNotFoundError" in reason and "cpprb" in reason
+    assert reason in printed
+    assert reason in (tmp_path / "results.md").read_text()
+    assert {figure["library"] for figure in results["figures"]} == {OURS, SB3}
+    verdicts = {target["measure"]: target["met"] for target in results["targets"]}
+    assert verdicts["times as fast as cpprb multi-process"] is None
+    assert verdicts["times as fast as Stable-Baselines3"] in (True, False)
+    assert results["versions"]["numpy"] == np.__version__
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_shmreplay_runs_alone_in_the_sections_asked_for(tmp_path):
+    _, results = quick_run(tmp_path, "--alone", "concurrent", "sequences", "scaling")
+
+    assert list(results["section_seconds"]) == ["concurrent", "sequences", "scaling"]
+    assert results["not_run"] == {}
+    assert {figure["library"] for figure in results["figures"]} == {OURS}
+    for figure in results["figures"]:
+        assert len(figure["rounds"]) == sizes.QUICK.rounds
+        assert figure["median"] > 0
+
+
+def test_unknown_section_is_refused_with_the_choices(capsys):
+    with pytest.raises(SystemExit):
+        parse(["smal"])
+
+    assert "choose from small" in capsys.readouterr().err
+
+
+def test_missed_floor_is_judged_against_the_best_setting_and_shown(tmp_path):
+    run = Run(sizes.QUICK)
+    figures = [
+        Figure("draw", OURS, "", "µs", [10, 10, 10]),
+        Figure("draw", CPPRB, "slow", "µs", [90, 90, 90]),
+        Figure("draw", CPPRB, "fast", "µs", [20, 30, 400]),
+        Figure("draw", "one plain copy", "", "µs", [1, 1, 1]),
+    ]
+
+    run.hold_speedup(figures, 4, FASTEST_PEER)
+    report.write_markdown(run.results, tmp_path / "results.md")
+
+    (target,) = run.results.targets
+    assert (target.value.median, target.against, target.met) == (3, "cpprb (fast)", False)
+    assert "| ≥ 4 | MISSED |" in (tmp_path / "results.md").read_text(encoding="utf-8")
+
+
+def test_higher_rate_and_lower_cost_are_the_better_ones():
+    run = Run(sizes.QUICK)
+    rates = [Figure("in", OURS, "", "rows/s", [50]), Figure("in", CPPRB, "", "rows/s", [10])]
+    cheap, dear = Figure("draw", OURS, "1M", "µs", [10]), Figure("draw", OURS, "10M", "µs", [40])
+
+    run.hold_speedup(rates, 5, CPPRB)
+    run.hold_cost(dear, cheap, limit=3)
+
+    verdicts = [(target.value.median, target.met) for target in run.results.targets]
+    assert verdicts == [(5, True), (4, False)]
+
+
+def test_rounds_are_interleaved_and_the_first_is_not_counted():
+    order = []
+
+    def turn(name):
+        order.append(name)
+        return order.count(name)
+
+    rounds = timing.interleave({name: lambda name=name: turn(name) for name in "abc"}, rounds=2)
+
+    assert rounds == {name: [2, 3] for name in "abc"}
+    assert [sorted(order[start : start + 3]) for start in (0, 3, 6)] == [list("abc")] * 3
+
+
+def test_looped_tape_is_unbroken_streams_that_fill_the_buffer():
+    tape = tapes.small(sizes.QUICK.small_steps)
+
+    with closing(settings.SHARED[0].build(tape, 10_000, prioritized=True)) as ours:
+        stats = ours.buffer.stats()
+
+    assert stats["added"] == 2 * len(tape.steps) * tapes.ENVS
+    assert (stats["size"], stats["breaks"], stats["episodes"]) == (10_000, 0, 2 * 3 * tapes.ENVS)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [setting for setting in settings.SMALL_UNIFORM if DRAW in setting.uses],
+    ids=lambda setting: setting.label(prioritized=False),
+)
+def test_every_contender_draws_the_rows_of_the_tape(setting):
+    tape = tapes.small(sizes.QUICK.small_steps)
+    try:
+        contender = setting.build(tape, 2048, prioritized=False)
+    except ModuleNotFoundError as error:
+        pytest.skip(str(error))
+    actions = {
+        obs.tobytes(): action
+        for step in tape.steps
+        for obs, action in zip(step["obs"], step["action"], strict=True)
+    }
+
+    with closing(contender):
+        obs, _, action, *_ = map(np.asarray, contender.sampler(64)())
+
+    assert len(obs) == 64
+    np.testing.assert_array_equal(action, [actions[row.tobytes()] for row in obs])
