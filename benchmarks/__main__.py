@@ -3,13 +3,17 @@
 import argparse
 import gc
 import importlib
+import sys
+import traceback
 from collections.abc import Sequence
+from datetime import datetime, timezone
 from pathlib import Path
 from time import perf_counter
 
 from rich.console import Console
 
-from benchmarks import chart, report, sections, sizes, timing
+from benchmarks import archive, chart, report, sections, sizes, timing
+from benchmarks.results import Conditions, Results, Visit
 from benchmarks.run import Run
 
 WIDTH_WHEN_PIPED = 180
@@ -17,7 +21,9 @@ WIDTH_WHEN_PIPED = 180
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks", description="Measure shmreplay beside its peers."
+        prog="python -m benchmarks",
+        description="Measure shmreplay beside its peers. The tables and the chart cover the "
+        "sections run now, and those that earlier runs left in the output folder.",
     )
     parser.add_argument(
         "sections",
@@ -28,47 +34,60 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it all runs")
+    parser.add_argument("--report", action="store_true", help="measure nothing, only report")
     parser.add_argument(
-        "--output", type=Path, default=Path("runs/bench"), help="folder (default: %(default)s)"
+        "--output", type=Path, help="folder (default: runs/bench, plus -quick and -alone if given)"
     )
     arguments = parser.parse_args(argv)
-    known = (*sections.DEFAULT, *sections.OPT_IN)
     for name in arguments.sections:
-        if name not in known:
-            parser.error(f"there is no section {name!r}; choose from {', '.join(known)}")
+        if name not in sections.ALL:
+            parser.error(f"there is no section {name!r}; choose from {', '.join(sections.ALL)}")
+    if arguments.output is None:  # A trial must not replace the figures of a real run.
+        trials = [flag for flag in ("quick", "alone") if getattr(arguments, flag)]
+        arguments.output = Path("runs", "-".join(["bench", *trials]))
     return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
-    arguments.output.mkdir(parents=True, exist_ok=True)
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = WIDTH_WHEN_PIPED
-    run = Run(sizes.QUICK if arguments.quick else sizes.FULL, alone=arguments.alone)
-    if arguments.quick:
-        run.results.notes.append("A quick run at tiny sizes: its figures mean nothing.")
     timing.keep_freed_memory()
-    try:
-        for name in dict.fromkeys(arguments.sections):
-            console.print(f"{name} ...", end=" ")
-            start = perf_counter()
-            importlib.import_module(f"{sections.__name__}.{name}").measure(run)
-            gc.collect()
-            run.results.section_seconds[name] = seconds = perf_counter() - start
-            console.print(f"{seconds:.0f} s")
-    except BaseException as error:
-        run.results.not_run[f"{name} and later sections"] = repr(error)
-        raise
-    finally:  # Minutes of finished sections survive a failure or Ctrl-C.
-        publish(run, arguments.output, console)
+    failed = []
+    for name in () if arguments.report else dict.fromkeys(arguments.sections):
+        console.print(f"{name} ...", end=" ")
+        try:
+            results = measure(name, quick=arguments.quick, alone=arguments.alone)
+        except Exception:  # The other sections are still worth having.
+            traceback.print_exc()
+            failed.append(name)
+        else:
+            archive.save(arguments.output, name, results)
+            console.print(f"{results.sections[name].seconds:.0f} s")
+        gc.collect()
+    publish(arguments.output, console)
+    if failed:
+        sys.exit(f"Failed, so any figures shown for them are older: {', '.join(failed)}")
 
 
-def publish(run: Run, folder: Path, console: Console) -> None:
-    report.show(run.results, console)
-    report.write_json(run.results, folder / "results.json")
-    report.write_markdown(run.results, folder / "results.md")
-    if not chart.draw(run.results, folder / "chart.png"):
+def measure(section: str, *, quick: bool, alone: bool) -> Results:
+    run = Run(sizes.QUICK if quick else sizes.FULL, alone, Results(Conditions(quick=quick)))
+    start = perf_counter()
+    importlib.import_module(f"{sections.__name__}.{section}").measure(run)
+    finished = datetime.now(timezone.utc).isoformat(" ", "milliseconds")
+    run.results.sections[section] = Visit(finished, perf_counter() - start)
+    return run.results
+
+
+def publish(folder: Path, console: Console) -> None:
+    results = archive.combine(folder)
+    if results is None:
+        sys.exit(f"There is no finished section in {folder} to report on.")
+    report.show(results, console)
+    report.write_json(results, folder / "results.json")
+    report.write_markdown(results, folder / "results.md")
+    if not chart.draw(results, folder / "chart.png"):
         (folder / "chart.png").unlink(missing_ok=True)  # It would be another run's.
     console.print(f"Written to {folder}")
 

@@ -1,6 +1,5 @@
 """The chart: a panel per piece of work, with each library's speed at its fastest setting."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,14 +7,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import EngFormatter
 
-from benchmarks import machine
-from benchmarks.libraries.settings import OURS, PEERS
-from benchmarks.report import number
-from benchmarks.results import Figure, Results, Spread
+from benchmarks.libraries.settings import CPPRB_MP, OURS, PEERS, SB3
+from benchmarks.report import QUICK, number
+from benchmarks.results import Figure, Results, fastest, speedup
 
 COLUMNS = 3
-OUR_COLOUR, PEER_COLOUR = "#0b6fb8", "#b4bcc4"
-SHORT_NAMES = {"cpprb multi-process": "cpprb MP", "Stable-Baselines3": "SB3"}
+OUR_COLOUR, PEER_COLOUR, TEXT_COLOUR = "#0b6fb8", "#b9c1c9", "#4a525a"
+SHORT_NAMES = {CPPRB_MP: "cpprb MP", SB3: "SB3"}
+LEGEND = (
+    "Each library at its best setting. Bars are medians and lines quartiles; labels give the time "
+    "per call or rows per second.\nMP is the multi-process class. "
+)
 
 
 def draw(results: Results, path: Path) -> bool:
@@ -23,43 +25,61 @@ def draw(results: Results, path: Path) -> bool:
     works = dict.fromkeys(figure.work for figure in results.figures if figure.library in PEERS)
     if not works:
         return False
-    columns = min(COLUMNS, len(works))
-    rows = math.ceil(len(works) / columns)
-    canvas = Canvas(figsize=(max(7, 3.7 * columns), 0.8 + 1.75 * rows), layout="constrained")
-    for index, work in enumerate(works, start=1):
-        figures = [figure for figure in results.figures if figure.work == work]
-        _panel(canvas.add_subplot(rows, columns, index), work, figures)
-    canvas.suptitle("Speed at each library's best setting (longer is faster)", fontweight="bold")
-    caption = f"Time per call or rows per second; medians and quartiles. {machine.hardware()}."
-    canvas.supxlabel(caption, fontsize=9, color="#555555")
+    panels = [_ranking(results, work) for work in works]
+    rows = [panels[start : start + COLUMNS] for start in range(0, len(panels), COLUMNS)]
+    bars = [max(map(len, row)) for row in rows]
+    height = 1 + 0.65 * len(rows) + 0.23 * sum(bars)
+    canvas = Canvas(figsize=(3.7 * COLUMNS, height), layout="constrained")
+    canvas.get_layout_engine().set(h_pad=0.1, w_pad=0.1)
+    grid = canvas.add_gridspec(len(rows), COLUMNS, height_ratios=bars)
+    for index, ranking in enumerate(panels):
+        _panel(canvas.add_subplot(grid[index]), ranking, bars[index // COLUMNS])
+    title = QUICK if results.conditions.quick else "Replay buffer speed: longer is faster"
+    canvas.suptitle(title, fontsize=14, fontweight="bold")
+    canvas.supxlabel(f"{LEGEND}{results.conditions.hardware}.", fontsize=9, color=TEXT_COLOUR)
     canvas.savefig(path, dpi=130, facecolor="white")
     return True
 
 
-def _speed(figure: Figure) -> Spread:
-    if figure.is_rate:
-        return figure.spread
-    return Spread.of([1 / time for time in figure.rounds])
+def _ranking(results: Results, work: str) -> list[Figure]:
+    """Each library at its best setting, the fastest first."""
+    by_library: dict[str, list[Figure]] = {}
+    for figure in results.figures:
+        if figure.work == work and figure.library in (OURS, *PEERS):
+            by_library.setdefault(figure.library, []).append(figure)
+    return sorted(map(fastest, by_library.values()), key=lambda figure: -figure.speed.median)
 
 
-def _panel(axes: Axes, work: str, figures: Sequence[Figure]) -> None:
-    best: dict[str, Figure] = {}
-    for figure in sorted(figures, key=lambda figure: -_speed(figure).median):
-        if figure.library in (OURS, *PEERS):
-            best.setdefault(figure.library, figure)
-    for position, (library, figure) in enumerate(best.items()):
-        median, low, high = _speed(figure)
-        axes.barh(position, median, color=OUR_COLOUR if library == OURS else PEER_COLOUR)
+def _panel(axes: Axes, ranking: Sequence[Figure], room: int) -> None:
+    for position, figure in enumerate(ranking):
+        median, low, high = figure.speed
+        colour = OUR_COLOUR if figure.library == OURS else PEER_COLOUR
+        axes.barh(position, median, height=0.72, color=colour)
         axes.hlines(position, low, high, color="#222222", linewidth=1)
         value = figure.spread.median
         text = EngFormatter(places=1, sep="")(value) if figure.is_rate else number(value)
         axes.text(high, position, f"  {text} {figure.unit}", va="center", fontsize=9)
-    axes.set_yticks(range(len(best)), [SHORT_NAMES.get(library, library) for library in best])
-    axes.set_ylim(len(PEERS) + 0.5, -0.6)  # The same in every panel, so bars are equally thick.
-    axes.set_xlim(0, 1.6 * max(_speed(figure).high for figure in best.values()))
+    names = [SHORT_NAMES.get(figure.library, figure.library) for figure in ranking]
+    axes.set_yticks(range(len(ranking)), names, fontsize=9)
+    axes.set_ylim(room - 0.5, -0.5)  # So that bars are equally thick in every panel.
+    axes.set_xlim(0, 1.55 * max(figure.speed.high for figure in ranking))
     axes.set_xticks([])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    subject, _, detail = work.partition(", ")
-    title = f"{subject[0].upper()}{subject[1:]}\n{detail}"
-    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    _heading(axes, ranking)
+
+
+def _heading(axes: Axes, ranking: Sequence[Figure]) -> None:
+    ours = next(figure for figure in ranking if figure.library == OURS)
+    rival = next(figure for figure in ranking if figure.library != OURS)
+    times = speedup(ours, rival).median
+    factor = f"{times:,.0f}" if times >= 10 else f"{times:.2f}" if times < 2 else f"{times:.1f}"
+    verdict = f"{factor} times as fast as {SHORT_NAMES.get(rival.library, rival.library)}"
+    lines = [
+        (ours.work[0].upper() + ours.work[1:], 19, {"fontweight": "bold"}),
+        (verdict, 6, {"color": OUR_COLOUR if times >= 1 else TEXT_COLOUR}),
+    ]
+    for text, rise, style in lines:  # Flush with the left edge of the libraries' names.
+        axes.annotate(
+            text, (0, 1), (-54, rise), "axes fraction", "offset points", fontsize=9.5, **style
+        )

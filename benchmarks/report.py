@@ -12,10 +12,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from benchmarks import machine
-from benchmarks.results import Results, Spread, Target
+from benchmarks.libraries.settings import OURS
+from benchmarks.results import Figure, Results, Spread, Target, speedup
 
 VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
+SPEEDUP = "shmreplay is … times as fast"
+QUICK = "A quick run at tiny sizes: its figures mean nothing."
 
 
 class Table(NamedTuple):
@@ -47,7 +49,7 @@ def write_markdown(results: Results, path: Path) -> None:
 
 
 def write_json(results: Results, path: Path) -> None:
-    document = {"hardware": machine.hardware(), "versions": machine.versions()} | asdict(results)
+    document = asdict(results)
     document["figures"] = [asdict(figure) | figure.spread._asdict() for figure in results.figures]
     document["targets"] = [
         asdict(target) | {"value": target.value and target.value._asdict(), "met": target.met}
@@ -57,21 +59,32 @@ def write_json(results: Results, path: Path) -> None:
 
 
 def _tables(results: Results) -> list[Table]:
-    figures = []
-    for work, group in itertools.groupby(results.figures, key=lambda figure: figure.work):
-        for index, figure in enumerate(group):
-            median, quartiles = _cells(figure.spread)
-            figures.append(
-                ("" if index else work, figure.contender, f"{median} {figure.unit}", quartiles)
-            )
+    works = itertools.groupby(results.figures, key=lambda figure: figure.work)
+    figures = [row for _, group in works for row in _figure_rows(list(group))]
+    visits = [
+        (name, visit.finished[:16], f"{visit.seconds:.0f}")
+        for name, visit in results.sections.items()
+    ]
     targets = [_target_row(target) for target in results.targets]
     not_run = [(what, " ".join(why.split())) for what, why in results.not_run.items()]
     tables = [
-        Table("Figures", ("Work", "Contender", "Median", "Quartiles"), figures),
+        Table("Sections", ("Section", "Finished (UTC)", "Seconds"), visits),
+        Table("Figures", ("Work", "Contender", "Median", "Quartiles", SPEEDUP), figures),
         Table("Targets", ("Work", "Measure", "Median", "Quartiles", "Target", "Verdict"), targets),
         Table("Could not run", ("What", "Why"), not_run),
     ]
     return [table for table in tables if table.rows]
+
+
+def _figure_rows(figures: Sequence[Figure]) -> list[tuple[str, ...]]:
+    """The rows of one piece of work. Its first figure is shmreplay's."""
+    ours, rows = figures[0], []
+    for figure in figures:
+        median, quartiles = _cells(figure.spread)
+        times = "" if figure.library == OURS else number(speedup(ours, figure).median)
+        work = figure.work if figure is ours else ""
+        rows.append((work, figure.contender, f"{median} {figure.unit}", quartiles, times))
+    return rows
 
 
 def _target_row(target: Target) -> tuple[str, ...]:
@@ -91,9 +104,11 @@ def _cells(spread: Spread | None) -> tuple[str, str]:
 
 def _footnotes(results: Results) -> list[str]:
     counts = Counter(target.met for target in results.targets)
-    versions = ", ".join(f"{name} {version}" for name, version in machine.versions().items())
+    conditions = results.conditions
+    versions = ", ".join(f"{name} {version}" for name, version in conditions.versions.items())
     return [
-        f"{machine.hardware()}. {versions}.",
+        f"{conditions.hardware}. {versions}.",
+        *[QUICK] * conditions.quick,
         *results.notes,
         f"Targets: {counts[True]} met, {counts[False]} missed, {counts[None]} not measured.",
     ]

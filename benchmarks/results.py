@@ -1,10 +1,12 @@
 """What a run found: figures, the targets they are held to, and what could not run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+
+from benchmarks import machine
 
 
 class Spread(NamedTuple):
@@ -39,6 +41,11 @@ class Figure:
         return self.unit.endswith("/s")
 
     @property
+    def speed(self) -> Spread:
+        """The figure in a form of which more is faster."""
+        return self.spread if self.is_rate else Spread.of(np.reciprocal(self.rounds, dtype=float))
+
+    @property
     def contender(self) -> str:
         return f"{self.library} ({self.setting})" if self.setting else self.library
 
@@ -67,10 +74,37 @@ class Target:
         return high_enough and (self.limit is None or self.value.median <= self.limit)
 
 
+def speedup(figure: Figure, rival: Figure) -> Spread:
+    """How many times as fast as `rival` the contender of `figure` is."""
+    return ratio(figure, rival) if figure.is_rate else ratio(rival, figure)
+
+
+def fastest(figures: Iterable[Figure]) -> Figure:
+    return max(figures, key=lambda figure: figure.speed.median)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What figures must have in common to stand in one report."""
+
+    hardware: str = field(default_factory=machine.hardware)
+    versions: dict[str, str] = field(default_factory=machine.versions)
+    quick: bool = False
+
+
+@dataclass(frozen=True)
+class Visit:
+    """When a section finished, in UTC, and how long it took."""
+
+    finished: str
+    seconds: float
+
+
 @dataclass
 class Results:
+    conditions: Conditions = field(default_factory=Conditions)
     figures: list[Figure] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
     not_run: dict[str, str] = field(default_factory=dict)  # What, and why not.
     notes: list[str] = field(default_factory=list)
-    section_seconds: dict[str, float] = field(default_factory=dict)
+    sections: dict[str, Visit] = field(default_factory=dict)

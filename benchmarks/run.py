@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.libraries.contender import Contender
 from benchmarks.libraries.settings import OURS, PEERS, Setting
-from benchmarks.results import Figure, Results, Target, ratio
+from benchmarks.results import Figure, Results, Target, fastest, ratio, speedup
 from benchmarks.sizes import Sizes
 from benchmarks.tapes import Tape
 from benchmarks.timing import Call, Calls, interleave, microseconds_per_call
@@ -85,14 +85,11 @@ class Run:
         libraries = PEERS if rival == FASTEST_PEER else (rival,)
         rivals = [figure for figure in figures if figure.library in libraries]
         target = partial(Target, ours.work, f"times as fast as {rival}", floor=floor)
-        if not rivals:
-            self.results.targets.append(target(None))
-        elif ours.is_rate:
-            best = max(rivals, key=lambda figure: figure.spread.median)
-            self.results.targets.append(target(ratio(ours, best), against=best.contender))
+        if rivals:
+            best = fastest(rivals)
+            self.results.targets.append(target(speedup(ours, best), against=best.contender))
         else:
-            best = min(rivals, key=lambda figure: figure.spread.median)
-            self.results.targets.append(target(ratio(best, ours), against=best.contender))
+            self.results.targets.append(target(None))
 
     def hold_cost(self, figure: Figure, base: Figure, limit: float) -> None:
         """Hold `figure` to at most `limit` times the cost of `base`."""

@@ -16,3 +16,4 @@ DEFAULT = (
     "transfer",
 )
 OPT_IN = ("million",)
+ALL = DEFAULT + OPT_IN

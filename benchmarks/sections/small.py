@@ -5,7 +5,7 @@ from operator import methodcaller
 from benchmarks import tapes
 from benchmarks.libraries import settings
 from benchmarks.libraries.contender import Contender
-from benchmarks.libraries.settings import CPPRB_MP, DRAW, ROW, SB3, STEP
+from benchmarks.libraries.settings import CPPRB, CPPRB_MP, DRAW, ROW, SB3, STEP
 from benchmarks.run import FASTEST_PEER, Run
 
 
@@ -15,9 +15,11 @@ def measure(run: Run) -> None:
     with run.lineup(settings.SMALL_UNIFORM, tape, capacity, prioritized=False) as lineup:
         figures = run.measure("small, add 1 row", run.turns(lineup, ROW, Contender.add_rows))
         run.hold_speedup(figures, 8, CPPRB_MP)
+        run.hold_speedup(figures, 1, CPPRB)
 
         figures = run.measure("small, add 16 envs", run.turns(lineup, STEP, Contender.add_steps))
         run.hold_speedup(figures, 6, CPPRB_MP)
+        run.hold_speedup(figures, 1, CPPRB)
         run.hold_speedup(figures, 1, SB3)
 
         turns = run.turns(lineup, DRAW, methodcaller("sample", 256))

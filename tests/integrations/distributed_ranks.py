@@ -6,6 +6,7 @@ Ranks 0 and 1 share a large shard, and rank 2 has a small one.
 import contextlib
 import datetime
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -87,8 +88,15 @@ def scenarios(rank):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    folder = Path(sys.argv[1])
+    dist.init_process_group(
+        "gloo",
+        init_method=f"file://{folder / 'ranks.store'}",
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=datetime.timedelta(seconds=120),
+    )
     results = dict(scenarios(dist.get_rank()))
-    Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.barrier()
     dist.destroy_process_group()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -21,12 +20,13 @@ MASSES = PRIORITIES**ALPHA
 def results(tmp_path_factory):
     """For each scenario, what each rank saw."""
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+    # Torch's TCP store listens on every address, so launcher and ranks meet through files.
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    command += ["--rdzv-backend=static", f"--master-addr={LOOPBACK}", f"--master-port={port}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+    command += [f"--rdzv-endpoint={folder / 'launcher.store'}"]
     command += [f"--local-addr={LOOPBACK}", distributed_ranks.__file__, str(folder)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     with subprocess.Popen(command, env=environment) as launcher:
         try:
             assert launcher.wait(timeout=160) == 0

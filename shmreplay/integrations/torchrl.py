@@ -1,0 +1,104 @@
+"""Batches as TorchRL's losses take them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from shmreplay import checks
+from shmreplay.batch import Batch
+from shmreplay.errors import SchemaError
+from shmreplay.schema import NEXT, NUMERIC_ROLES, Path
+
+__all__ = ["to_tensordict"]
+
+_tensordict = checks.optional_module("tensordict", "torchrl")
+_torch = checks.optional_module("torch", "torchrl")
+
+
+def to_tensordict(batch: Batch) -> Any:
+    """A `TensorDict` of batch size `[B]`, or `[B, T]` for sequences, on the batch's device.
+
+    `obs` becomes `observation`; `next_` fields, the reward and the flags go under `next`; other
+    fields keep their names. `steps` becomes `steps_to_next_obs` and `weights` `priority_weight`.
+    Observations and actions share the batch's memory.
+    """
+    if not isinstance(batch, Batch):
+        raise TypeError(f"to_tensordict needs a Batch, got {type(batch).__name__}")
+    tensors: Any = batch.to("cpu") if isinstance(batch.weights, np.ndarray) else batch
+    result = _tensordict.TensorDict(batch_size=batch.ids.shape, device=tensors.weights.device)
+    taken: list[Path] = []
+    for key, value in (*_outcome(tensors), *_drawing(tensors), *_fields(tensors)):
+        if any(key[: len(other)] == other[: len(key)] for other in taken):
+            raise SchemaError(
+                f"a field would take the key {'.'.join(key)!r}, which is already in use. "
+                "Rename it, or leave it out with keys=."
+            )
+        taken.append(key)
+        result[key] = value
+    return result
+
+
+def _fields(batch: Any) -> Iterator[tuple[Path, Any]]:
+    for name, value in batch.items():
+        if name not in NUMERIC_ROLES:
+            stem = name.removeprefix(NEXT)
+            key = "observation" if stem == "obs" else stem
+            yield (key,) if stem == name else ("next", key), _as_dicts(value)
+
+
+def _as_dicts(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _as_dicts(part) for name, part in value.items()}
+    return value
+
+
+def _outcome(batch: Any) -> Iterator[tuple[Path, Any]]:
+    """The reward, the flags and the step count, which TorchRL wants in one shape that ends in 1."""
+    lead = batch.ids.shape
+    flags = {name: batch[name].bool() for name in ("terminated", "done", "truncated") if name in batch}
+    like = batch["reward"] if "reward" in batch else max(flags.values(), key=_numel, default=None)
+    if like is None:
+        return
+    shape = (*lead, *(length for length in like.shape[len(lead) :] if length != 1), 1)
+    if "reward" in batch:
+        yield ("next", "reward"), like.float().reshape(shape)
+    if flags:
+        unset = _torch.zeros(lead, dtype=_torch.bool, device=like.device)
+        terminated = _by_agent(flags.get("terminated", flags.get("done", unset)), lead)
+        truncated = _by_agent(flags.get("truncated", unset), lead)
+        done = _fit(terminated | truncated, shape)
+        yield ("next", "done"), done
+        yield ("next", "terminated"), _fit(terminated, shape)
+        # A team whose agents ended in different ways was cut short.
+        yield ("next", "truncated"), _fit(truncated, shape) | done & ~_fit(terminated, shape)
+    if batch.steps is not None:
+        yield ("steps_to_next_obs",), _spread(batch.steps, shape)
+
+
+def _drawing(batch: Any) -> Iterator[tuple[Path, Any]]:
+    """What says how the batch was drawn."""
+    yield ("priority_weight",), _spread(batch.weights, batch.ids.shape)
+    if batch.mask is not None:
+        yield ("collector", "mask"), batch.mask
+        yield ("is_init",), batch.first.unsqueeze(-1)
+
+
+def _numel(tensor: Any) -> int:
+    return tensor.shape.numel()
+
+
+def _by_agent(flag: Any, lead: tuple[int, ...]) -> Any:
+    return flag.reshape(*lead, flag.shape[len(lead) :].numel())
+
+
+def _fit(flag: Any, shape: tuple[int, ...]) -> Any:
+    """A flag shaped like the reward. That of a team reward is set when every agent's is."""
+    if _numel(flag) == np.prod(shape):
+        return flag.reshape(shape)
+    return _spread(flag.all(-1), shape)
+
+
+def _spread(tensor: Any, shape: tuple[int, ...]) -> Any:
+    """Repeat along new trailing axes."""
+    return tensor[(..., *[None] * (len(shape) - tensor.ndim))].expand(shape).contiguous()
