@@ -1,1 +1,55 @@
-"""A lock-free shared-memory replay buffer for reinforcement learning."""
+"""A replay buffer in shared memory: many collector processes write, a learner samples."""
+
+import sys
+
+if sys.platform != "linux":
+    raise ImportError(
+        f"shmreplay needs Linux's shared memory and file locks, and this is {sys.platform}. "
+        "On Windows use WSL 2; elsewhere, a Linux container."
+    )
+
+from shmreplay.batch import Batch
+from shmreplay.buffer import ReplayBuffer
+from shmreplay.collect.collectors import Collectors
+from shmreplay.collect.recorder import Recorder
+from shmreplay.collect.spaces import fields_for
+from shmreplay.errors import (
+    ClosedError,
+    CollectorError,
+    EmptyError,
+    FormatError,
+    ReplayError,
+    SchemaError,
+)
+from shmreplay.learn.loader import Loader
+from shmreplay.learn.scaler import Scaler
+from shmreplay.learn.targets import hard_update, soft_update
+from shmreplay.schema import Field, Frames
+from shmreplay.settings import Proportional, Rank, RateLimit
+from shmreplay.weights import SharedWeights
+from shmreplay.writer import Writer
+
+__all__ = [
+    "Batch",
+    "ClosedError",
+    "CollectorError",
+    "Collectors",
+    "EmptyError",
+    "Field",
+    "FormatError",
+    "Frames",
+    "Loader",
+    "Proportional",
+    "Rank",
+    "RateLimit",
+    "Recorder",
+    "ReplayBuffer",
+    "ReplayError",
+    "Scaler",
+    "SchemaError",
+    "SharedWeights",
+    "Writer",
+    "fields_for",
+    "hard_update",
+    "soft_update",
+]

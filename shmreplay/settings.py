@@ -1,5 +1,6 @@
 """What is fixed when a buffer is created, and stored in its block and its checkpoints."""
 
+import functools
 import math
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
@@ -118,19 +119,31 @@ class Settings:
         if self.priority_limit < 1:
             raise ValueError(f"{self.priority} overflows float32 at priority 1. Lower eps.")
 
-    @property
+    @functools.cached_property
     def priority_limit(self) -> float:
         """The largest priority at which a full buffer's total mass still fits in float32."""
         if not isinstance(self.priority, Proportional) or not self.priority.alpha:
             return FLOAT32_MAX
         exponent = math.log(FLOAT32_MAX / (2 * self.capacity)) / self.priority.alpha
-        return math.exp(min(exponent, math.log(FLOAT32_MAX) - 1e-6)) - self.priority.eps
+        limit = math.exp(min(exponent, math.log(FLOAT32_MAX) - 1e-6)) - self.priority.eps
+        # A float32, so that rounding cannot carry a priority past it.
+        return float(np.nextafter(np.float32(max(limit, 0)), np.float32(0)))
+
+    def require_priorities(self, use: str) -> None:
+        if self.priority is None:
+            raise ValueError(
+                f"{use} needs a prioritized buffer, and this one is uniform. "
+                "Create it with priority=Proportional() or priority=Rank()."
+            )
 
     def to_json(self) -> dict[str, Any]:
+        return {**self.summary(), "fields": self.schema.to_json()}
+
+    def summary(self) -> dict[str, Any]:
+        """All but the fields, ready for JSON."""
         kind = "Rank" if isinstance(self.priority, Rank) else "Proportional"
         return {
             "capacity": self.capacity,
-            "fields": self.schema.to_json(),
             "priority": self.priority and {"kind": kind, **asdict(self.priority)},
             "rate_limit": self.rate_limit and asdict(self.rate_limit),
         }

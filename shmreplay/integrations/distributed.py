@@ -91,19 +91,20 @@ class _Report(NamedTuple):
 
 
 def _report(buffer: ReplayBuffer, batch: Batch) -> _Report:
-    if batch._beta is None:
+    if batch._odds is None:
         raise ValueError(
             "weights for the union need a draw over the whole buffer, which latest= and "
             "by='episode' are not. Draw those from the buffer itself."
         )
-    least_chance = 1 / batch._population if batch._chances is None else batch._chances.min()
+    beta, population, masses, total = batch._odds
+    least_chance = 1 / population if masses is None else masses.min() / (total or 1)
     largest_weight = max(float(batch.weights.max()), float(np.finfo(np.float32).tiny))
     return _Report(
         shard=int(buffer._token[:_TOKEN_DIGITS], 16),
-        size=batch._population,
-        mass=batch._mass or 0,
-        beta=batch._beta,
-        unit=least_chance**-batch._beta / largest_weight,
+        size=population,
+        mass=total or 0,
+        beta=beta,
+        unit=least_chance**-beta / largest_weight,
     )
 
 

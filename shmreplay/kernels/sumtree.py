@@ -40,7 +40,7 @@ LOW_HALF = 0xFFFFFFFF
 REVERSED = 0x7FFFFFFF
 
 _NOT_LIVE = -1
-_SMALLEST_MASS = float(np.finfo(np.float32).smallest_normal)
+SMALLEST_MASS = float(np.finfo(np.float32).smallest_normal)
 
 
 @inline
@@ -48,8 +48,8 @@ def mass_of(context: Record, priority: float) -> float:
     base = priority + context.eps
     if base == 0:
         return 0.0
-    power = np.float32(max(base, _SMALLEST_MASS)) ** np.float32(context.alpha)
-    return max(float(power), _SMALLEST_MASS)  # A positive priority must not underflow to never.
+    power = np.float32(max(base, SMALLEST_MASS)) ** np.float32(context.alpha)
+    return max(float(power), SMALLEST_MASS)  # A positive priority must not underflow to never.
 
 
 @inline

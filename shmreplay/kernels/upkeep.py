@@ -22,7 +22,6 @@ def clear(address: int) -> None:
 def free_claims(address: int, claim: int) -> None:
     """Empty the slots that a dead handle had claimed. The caller holds that handle's lock."""
     context = context_at(address, 0)
-    ring.enter(context)
     for slot in range(context.capacity):
         row = context.rows + slot * context.row_bytes
         prefetch(row + _LOOK_AHEAD * context.row_bytes)
@@ -32,15 +31,16 @@ def free_claims(address: int, claim: int) -> None:
         frames = ring_at(context.rings, number)
         for tag in range(frames.tags, frames.tags + frames.slots * TAG_BYTES, TAG_BYTES):
             if atomics.load_relaxed(tag) == claim:
+                ring.enter(context)
                 expire_users(context, tag)
+                ring.leave(context)
                 atomics.compare_and_swap(tag, claim, 0)
-    ring.leave(context)
 
 
-@kernel(INT)
-def rebuild_trees(address: int) -> None:
-    """Derive every tree entry anew. Safe beside any other call."""
+@kernel(INT, INT, INT)
+def rebuild_trees(address: int, start: int, end: int) -> None:
+    """Derive the tree entries of a range of slots anew. Safe beside any other call."""
     context = context_at(address, 0)
     ring.enter(context)
-    sumtree.refresh_ids(context, 0, context.capacity)
+    sumtree.refresh_ids(context, start, end)
     ring.leave(context)

@@ -1,0 +1,141 @@
+"""The layout of a batch in one slab of memory, and the reuse of slabs that nobody holds."""
+
+import math
+from collections.abc import Callable
+from sys import getrefcount
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from shmreplay.batch import Batch, Odds
+from shmreplay.context import Context, address_of, fill
+from shmreplay.kernels import tables
+from shmreplay.kernels.raw import CACHE_LINE, CHUNK
+from shmreplay.memory.layout import align
+from shmreplay.schema import Schema, nest
+from shmreplay.values import squeezed
+
+Allocate = Callable[[int], np.ndarray]
+
+# What a batch has besides fields and weights.
+PLAIN, RETURNS, WINDOWS = range(3)
+
+POOL_BYTES = 256 << 20
+_POOLED_SLABS = 8
+
+_view = np.ndarray.view
+_probe = SimpleNamespace(memory=object())
+_ONE_HOLDER = getrefcount(_probe.memory)
+
+
+class Slab:
+    """Memory for one batch. Every view of it, and every tensor made from one, holds `memory`."""
+
+    __slots__ = ("address", "arrays", "idle_count", "memory")
+
+    def __init__(self, plan: "Plan", memory: np.ndarray) -> None:
+        padding = -address_of(memory) % CACHE_LINE if len(memory) > plan.nbytes else 0
+        self.memory = memory
+        self.address = address_of(memory) + padding
+        self.arrays = [
+            np.ndarray(shape, dtype, memory, padding + offset) for shape, dtype, offset in plan.cuts
+        ]
+        self.idle_count = _ONE_HOLDER + len(self.arrays)
+
+
+class Plan:
+    """`take` gives the arrays of a new batch: the fields, the weights, then two more by `kind`."""
+
+    def __init__(
+        self, context: Context, shape: tuple[int, ...], keys: tuple[str, ...] | None, kind: int
+    ) -> None:
+        schema = context.store.settings.schema
+        leaves = schema.select(keys)
+        self.shape = shape
+        self.nbytes = 0
+        self.cuts: list[tuple[tuple[int, ...], np.dtype, int]] = []
+        self.slabs: list[Slab] = []
+        self._kind = kind
+        self._used = False
+        self._paths = [leaf.path for leaf in leaves]
+        self._names = [leaf.path[0] for leaf in leaves] if schema.flat else None
+        self._record = np.zeros(1, tables.PLAN)
+        self.address = address_of(self._record)
+        fill(self._record, 0, reward=-1, discount=-1, steps=-1)
+
+        outputs = []
+        for leaf in leaves:
+            field = leaf.field
+            if kind == RETURNS and leaf is schema.reward:
+                dtype = field.dtype if field.dtype.kind == "f" else np.dtype(np.float32)
+                target = self._cut(shape + field.shape, dtype)
+                fill(self._record, 0, reward=target, reward_itemsize=dtype.itemsize)
+            else:
+                source = context.store.layout.offsets[leaf], leaf.nbytes, context.ring_of(leaf)
+                target = self._cut(shape + field.shape, field.dtype)
+                outputs.append((*source, schema.from_last_step(leaf), target))
+        self._outputs = np.array(outputs, tables.OUTPUT)
+        fill(self._record, 0, outputs=address_of(self._outputs), output_count=len(outputs))
+        self.weights_index = len(leaves)
+        self.weights_offset = self._cut(shape[:1] if kind == WINDOWS else shape, np.float32)
+        if kind == RETURNS:
+            self._plan_returns(schema)
+        elif kind == WINDOWS:
+            self._cut(shape, np.bool_)
+            self.first_offset = self._cut(shape, np.bool_)
+
+    def take(self, allocate: Allocate | None) -> tuple[int, list[np.ndarray]]:
+        """The address of a slab that nobody else holds, and new views of it."""
+        if allocate:
+            slab = Slab(self, allocate(self.nbytes)[: self.nbytes])
+            return slab.address, slab.arrays
+        for slab in self.slabs:
+            if getrefcount(slab.memory) == slab.idle_count:
+                break
+        else:
+            slab = Slab(self, np.empty(self.nbytes + CACHE_LINE, np.uint8))
+            room = min(_POOLED_SLABS, POOL_BYTES // max(self.nbytes, 1))
+            if self._used and len(self.slabs) < room:  # A call made only once keeps no memory.
+                self.slabs.append(slab)
+            self._used = True
+        return slab.address, [*map(_view, slab.arrays)]
+
+    def batch(self, arrays: list[np.ndarray], ids: np.ndarray, odds: Odds | None = None) -> Batch:
+        fields: dict[str, Any]
+        if self._names is None:
+            fields = nest(zip(self._paths, arrays))  # noqa: B905
+        else:
+            fields = dict(zip(self._names, arrays))  # noqa: B905
+        if self._kind == PLAIN:
+            return Batch(fields, ids, odds, arrays[-1])
+        if self._kind == RETURNS:
+            return Batch(fields, ids, odds, arrays[-3], arrays[-2], arrays[-1])
+        return Batch(fields, ids, odds, arrays[-3], None, None, arrays[-2], arrays[-1])
+
+    def _cut(self, shape: tuple[int, ...], dtype: Any) -> int:
+        offset, dtype = self.nbytes, np.dtype(dtype)
+        self.cuts.append((shape, dtype, offset))
+        self.nbytes = align(offset + math.prod(shape) * dtype.itemsize, CACHE_LINE)
+        return offset
+
+    def _plan_returns(self, schema: Schema) -> None:
+        reward, flag = schema.reward, schema.terminated
+        if not reward or not schema.flags:
+            raise ValueError(
+                "gamma needs a 'reward' field and a 'terminated', 'done' or 'truncated' field, "
+                f"but the fields are {list(schema.fields)}"
+            )
+        per_flag = 0
+        if flag and (agents := squeezed(flag.field.shape)):
+            by_agent = squeezed(reward.field.shape)[: len(agents)] == agents
+            per_flag = reward.size // flag.size if by_agent else 0
+        self._sums = np.empty(min(math.prod(self.shape), CHUNK) * reward.size)
+        fill(
+            self._record,
+            0,
+            discount=self._cut(self.shape + reward.field.shape, np.float32),
+            steps=self._cut(self.shape, np.int64),
+            rewards_per_flag=per_flag,
+            sums=address_of(self._sums),
+        )

@@ -1,0 +1,48 @@
+"""Changing and reading the priorities of stored rows."""
+
+from typing import Any
+
+import numpy as np
+
+from shmreplay import values
+from shmreplay.kernels import priorities as kernels
+from shmreplay.kernels.tables import PADDING
+from shmreplay.sampling import scan
+from shmreplay.sampling.reader import Reader
+
+
+def update(reader: Reader, ids: Any, priorities: Any) -> int:
+    settings = reader.store.settings
+    if settings.priority is None:
+        settings.require_priorities("update_priorities()")
+    ids, priorities = values.as_ids("ids", ids), values.as_priorities("priorities", priorities)
+    if ids.shape != priorities.shape and (
+        values.squeezed(ids.shape) != values.squeezed(priorities.shape)
+    ):
+        raise ValueError(
+            f"ids have shape {ids.shape} and priorities {priorities.shape}; pass one for each id. "
+            "For sequences, the anchors are batch.ids[:, burn_in]."
+        )
+    applied = kernels.update_priorities.run(reader.address, ids.ravel(), priorities.ravel())
+    if applied >= 0:
+        return applied
+    if applied == kernels.BAD_PRIORITY:
+        raise values.bad_priority(priorities, settings.priority_limit)
+    raise _never_issued(reader, ids)
+
+
+def read(reader: Reader, ids: Any) -> np.ndarray:
+    reader.store.settings.require_priorities("priorities()")
+    ids = values.as_ids("ids", ids)
+    if ids.size and (ids.min() < PADDING or ids.max() >= reader.store.live_range()[1]):
+        raise _never_issued(reader, ids)
+    links = scan.links_of(reader.context, ids.ravel())
+    return links["priority"].astype(np.float32).reshape(ids.shape)
+
+
+def _never_issued(reader: Reader, ids: np.ndarray) -> ValueError:
+    culprit = ids.min() if ids.min() < PADDING else ids.max()
+    return ValueError(
+        f"ids has {culprit}, which this buffer never issued (its next id is "
+        f"{reader.store.live_range()[1]}). Pass ids that add() or a batch of this buffer gave."
+    )

@@ -1,0 +1,183 @@
+"""Batches of single rows or n-step transitions: drawn, chosen by id, newest, or all in turn."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmreplay import checks, values
+from shmreplay.batch import Batch
+from shmreplay.kernels.draw import count_sampled
+from shmreplay.kernels.gather import gather
+from shmreplay.kernels.tables import LOST
+from shmreplay.sampling import scan
+from shmreplay.sampling.plan import PLAIN, RETURNS
+from shmreplay.sampling.reader import MAX_BATCH, Keys, Reader
+from shmreplay.sampling.source import draw_whole, replace_lost
+from shmreplay.sampling.uniform import Listed
+from shmreplay.values import INT64, NO_INTS
+
+_LATEST_ATTEMPTS = 4
+
+
+class UnknownIdError(KeyError, ValueError):
+    """An id that was never issued: out of range, and not stored either."""
+
+
+def sample(
+    reader: Reader,
+    batch_size: Any,
+    beta: Any,
+    n_step: Any,
+    gamma: Any,
+    replace: bool,
+    latest: Any,
+    keys: Keys,
+) -> Batch:
+    if type(batch_size) is not int or batch_size < 1:
+        batch_size = checks.integer("batch_size", batch_size, 1)
+    if type(beta) is not float or not 0 <= beta <= 1:
+        beta = checks.number("beta", beta, 0, 1)
+    if gamma is None and n_step == 1:
+        kind, n_step, gamma = PLAIN, 1, 1.0
+    else:
+        kind, n_step, gamma = _returns(reader, n_step, gamma)
+    plan = reader.plan((batch_size,), keys, kind)
+    source = reader.source if latest is None else reader.newest_rows(latest)
+    reader.admit()
+
+    address = reader.address
+    slab, arrays = plan.take(reader.allocate)
+    if replace:
+        ids = np.empty(batch_size, INT64)
+        masses = source.draw(ids)
+        if gather.run(address, plan.address, slab, ids, NO_INTS, n_step, gamma):
+            fetch = _fetcher(address, plan.address, slab, n_step, gamma)
+            replace_lost(source, ids, masses, True, fetch)
+    else:
+        fetch = _fetcher(address, plan.address, slab, n_step, gamma)
+        ids, masses = draw_whole(source, batch_size, False, fetch)
+    total = source.finish(masses, arrays[plan.weights_index], slab + plan.weights_offset, beta)
+    population = count_sampled.run(address, batch_size)
+    return plan.batch(arrays, ids, (beta, population, masses, total) if latest is None else None)
+
+
+def get(reader: Reader, ids: Any, n_step: Any, gamma: Any, keys: Keys) -> Batch:
+    wanted = np.atleast_1d(values.as_ids("ids", ids))
+    _, head = reader.store.live_range()
+    if wanted.size and (wanted.min() < 0 or wanted.max() >= head):
+        unknown = wanted[(wanted < 0) | (wanted >= head)][0]
+        raise UnknownIdError(
+            f"no row ever had id {unknown}: ids so far are at least 0 and below {head}. "
+            "Leave out the -1 of padding and of dropped rows."
+        )
+    batch, lost = _fetch(reader, wanted.copy(), keys, *_returns(reader, n_step, gamma))
+    if lost:
+        raise KeyError(
+            f"the row with id {wanted[batch.ids == LOST][0]} is gone: overwritten, cleared or "
+            "never completed. buffer.ids() lists the stored ones."
+        )
+    return batch
+
+
+def latest(reader: Reader, count: Any, keys: Keys) -> Batch:
+    if count is not None:
+        count = checks.integer("n", count, 0)
+        for _ in range(_LATEST_ATTEMPTS):
+            batch, lost = _fetch(reader, scan.newest(reader.context, count), keys)
+            if not lost:
+                return batch
+    return those_left(reader, scan.newest(reader.context, count), keys)
+
+
+def starts(reader: Reader, batch_size: Any, keys: Keys) -> Batch:
+    if batch_size is None:
+        return those_left(reader, reader.episodes.starts().copy(), keys)
+    plan = reader.plan((checks.integer("batch_size", batch_size, 1),), keys, PLAIN)
+    slab, arrays = plan.take(reader.allocate)
+    source = Listed(reader.context, reader.rng, "first rows of episodes", reader.episodes.starts)
+    fetch = _fetcher(reader.address, plan.address, slab, 1, 1.0)
+    ids, _ = draw_whole(source, plan.shape[0], True, fetch)
+    arrays[plan.weights_index].fill(1)
+    return plan.batch(arrays, ids)
+
+
+def epoch(
+    reader_now: Callable[[], Reader], batch_size: Any, shuffle: bool, drop_last: bool, keys: Keys
+) -> Iterator[Batch]:
+    """The rows stored now. The iterator holds no reader, so any thread may advance it."""
+    batch_size = checks.integer("batch_size", batch_size, 1, MAX_BATCH)
+    reader = reader_now()
+    keys = keys if keys is None or isinstance(keys, str) else tuple(keys)
+    reader.store.settings.schema.select([keys] if isinstance(keys, str) else keys)
+    ids: np.ndarray | range
+    if shuffle:
+        ids = scan.newest(reader.context)
+        reader.rng.shuffle(ids)
+    else:
+        ids = range(*reader.store.live_range())
+    return _in_batches(reader_now, ids, batch_size, drop_last, keys)
+
+
+def those_left(reader: Reader, ids: np.ndarray, keys: Keys) -> Batch:
+    """The rows that are still there. Overwrites `ids`."""
+    batch, lost = _fetch(reader, ids, keys)
+    if lost:
+        kept = np.flatnonzero(ids != LOST)
+        # Rows expire oldest first, so nearly always a view will do.
+        rows = slice(lost, None) if (ids[:lost] == LOST).all() else kept
+        batch = batch._map(lambda array: array[rows])
+        batch.ids = ids[kept]
+    return batch
+
+
+def _in_batches(
+    reader_now: Callable[[], Reader],
+    ids: np.ndarray | range,
+    batch_size: int,
+    drop_last: bool,
+    keys: Keys,
+) -> Iterator[Batch]:
+    position, chosen = 0, NO_INTS
+    while True:
+        more = ids[position : position + batch_size - len(chosen)]
+        position += len(more)
+        more = np.arange(more.start, more.stop) if isinstance(more, range) else more
+        chosen = np.concatenate([chosen, more])
+        if len(chosen) < (batch_size if drop_last else 1):
+            return
+        batch, lost = _fetch(reader_now(), chosen, keys)
+        if lost:  # Top up, so that only the last batch is short.
+            chosen = chosen[chosen != LOST]
+        else:
+            chosen = NO_INTS
+            yield batch
+
+
+def _returns(reader: Reader, n_step: Any, gamma: Any) -> tuple[int, int, float]:
+    """The kind of plan, and the checked arguments."""
+    n_step = checks.integer("n_step", n_step, 1, MAX_BATCH)
+    if gamma is None:
+        if n_step > 1:
+            raise ValueError(f"n_step={n_step} needs gamma, to discount the rewards that it sums")
+        return PLAIN, 1, 1.0
+    if n_step > 1:
+        reader.warn_if_mostly_breaks()
+    return RETURNS, n_step, checks.number("gamma", gamma, 0, 1)
+
+
+def _fetcher(
+    address: int, plan: int, slab: int, n_step: int, gamma: float
+) -> Callable[[np.ndarray, np.ndarray], int]:
+    return lambda ids, positions: gather.run(address, plan, slab, ids, positions, n_step, gamma)
+
+
+def _fetch(
+    reader: Reader, ids: np.ndarray, keys: Keys, kind: int = PLAIN, n_step: int = 1, gamma: float = 1
+) -> tuple[Batch, int]:
+    """A batch that keeps the contiguous `ids`, and how many of those became `LOST`."""
+    plan = reader.plan(ids.shape, keys, kind)
+    slab, arrays = plan.take(reader.allocate)
+    lost = gather.run(reader.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, float(gamma))
+    arrays[plan.weights_index].fill(1)
+    return plan.batch(arrays, ids), lost

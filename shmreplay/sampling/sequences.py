@@ -1,0 +1,113 @@
+"""Batches of windows along streams, around anchors that are drawn by step or by episode."""
+
+from typing import Any
+
+import numpy as np
+
+from shmreplay import checks
+from shmreplay.batch import Batch
+from shmreplay.kernels.draw import count_sampled
+from shmreplay.kernels.gather import gather
+from shmreplay.kernels.links import trace_windows
+from shmreplay.kernels.tables import LOST
+from shmreplay.sampling import episodes
+from shmreplay.sampling.plan import WINDOWS
+from shmreplay.sampling.reader import Keys, Reader
+from shmreplay.sampling.source import Source, draw_whole
+from shmreplay.sampling.uniform import Listed
+from shmreplay.values import NO_INTS
+
+
+def sample(
+    reader: Reader,
+    batch_size: Any,
+    length: Any,
+    burn_in: Any,
+    by: str,
+    cross_episodes: bool,
+    beta: Any,
+    replace: bool,
+    latest: Any,
+    keys: Keys,
+) -> Batch:
+    batch_size = checks.integer("batch_size", batch_size, 1)
+    burn_in = checks.integer("burn_in", burn_in, 0)
+    beta = checks.number("beta", beta, 0, 1)
+    checks.choice("by", by, "step", "episode")
+    if length is not None:
+        length = checks.integer("length", length, 1)
+    elif by == "step" or cross_episodes:
+        raise ValueError(
+            "length=None means whole episodes, so it needs by='episode' and cross_episodes=False; "
+            f"got by={by!r} and cross_episodes={cross_episodes}"
+        )
+    if latest is not None:
+        latest = checks.integer("latest", latest, 1)
+    windows = _Windows(reader, batch_size, length, burn_in, cross_episodes, keys)
+    reader.admit()
+    reader.warn_if_mostly_breaks()
+
+    source: Source
+    if by == "step":
+        source = reader.source if latest is None else reader.newest_rows(latest)
+        _, masses = draw_whole(source, batch_size, replace, windows.fetch_around)
+    else:
+        index = reader.episodes
+        source = Listed(reader.context, reader.rng, "finished episodes", lambda: index.finished(latest))
+        _, masses = draw_whole(source, batch_size, replace, windows.fetch_episodes)
+    plan, arrays = windows.plan, windows.arrays
+    np.greater_equal(windows.ids, 0, out=arrays[plan.weights_index + 1])
+    weights = arrays[plan.weights_index]
+    total = source.finish(masses, weights, windows.slab + plan.weights_offset, beta)
+    population = count_sampled.run(reader.address, batch_size)
+    odds = (beta, population, masses, total) if source is reader.source else None
+    return plan.batch(arrays, windows.ids, odds)
+
+
+class _Windows:
+    """The batch being filled. Its width can change only while whole episodes are drawn."""
+
+    def __init__(
+        self, reader: Reader, count: int, length: int | None, burn_in: int, cross: bool, keys: Keys
+    ) -> None:
+        self._reader = reader
+        self._length = length
+        self._burn_in = burn_in
+        self._cross = int(bool(cross))
+        self._keys = keys if keys is None or isinstance(keys, str) else tuple(keys)
+        self.plan = reader.plan((count, burn_in + (length or 1)), self._keys, WINDOWS)
+        self.ids = NO_INTS
+        self._episode_lengths = np.zeros(count, np.int64)
+
+    def fetch_around(self, anchors: np.ndarray, chosen: np.ndarray) -> None:
+        """Fill the `chosen` windows. The anchor of one that is not whole becomes `LOST`."""
+        reader, plan = self._reader, self.plan
+        if self.ids.shape != plan.shape:
+            self.ids = np.empty(plan.shape, np.int64)
+            self.slab, self.arrays = plan.take(reader.allocate)
+        (count, width), ids = plan.shape, self.ids.ravel()
+        firsts = self.slab + plan.first_offset
+        trace_windows.run(
+            reader.address, anchors, chosen, ids, firsts, self._burn_in, width, self._cross
+        )
+        cells = NO_INTS
+        if len(chosen) < count:
+            cells = (width * chosen[:, None] + np.arange(width)).ravel()
+        if gather.run(reader.address, plan.address, self.slab, ids, cells, 1, 1.0):
+            anchors[(self.ids == LOST).any(axis=1)] = LOST
+
+    def fetch_episodes(self, starts: np.ndarray, chosen: np.ndarray) -> None:
+        reader, lengths = self._reader, self._episode_lengths
+        lengths[chosen] = reader.episodes.lengths(starts[chosen])
+        anchors = starts.copy()
+        if self._length is None:
+            shape = len(starts), self._burn_in + max(int(lengths.max()), 1)
+            if shape != self.plan.shape:
+                self.plan, chosen = reader.plan(shape, self._keys, WINDOWS), np.arange(len(starts))
+        else:
+            moved = starts[chosen]
+            hops = reader.rng.integers(np.maximum(lengths[chosen] - self._length, 0) + 1)
+            episodes.advance(reader.context, moved, hops)
+            anchors[chosen] = moved
+        self.fetch_around(anchors, chosen)
+        starts[anchors == LOST] = LOST

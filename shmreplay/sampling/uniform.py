@@ -1,0 +1,75 @@
+"""Uniform draws: from all rows, from the newest, or from a list."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shmreplay.context import Context
+from shmreplay.kernels import draw
+from shmreplay.kernels.tables import LOST
+from shmreplay.sampling import scan
+from shmreplay.sampling.source import Source, fill_untaken
+
+# Up to this many newest rows are counted one by one. Beyond it they are taken to be the newest
+# ids, which are a few rows fewer while a write is in flight or after a writer was killed.
+_COUNTED_ROWS = 1024
+
+
+class Uniform(Source):
+    def __init__(self, context: Context, rng: np.random.Generator, latest: int | None) -> None:
+        super().__init__(context, rng)
+        self._latest = latest
+
+    def size(self) -> int:
+        return min(super().size(), self._latest or self.context.store.capacity)
+
+    def draw(self, ids: np.ndarray) -> None:
+        draw.draw_uniform.run(self.context.address, ids, self._range()[0] if self._latest else 0)
+
+    def draw_distinct(self, ids: np.ndarray, taken: np.ndarray) -> None:
+        lowest, head = self._range()
+        fill_untaken(ids, lowest + _distinct(self.rng, head - lowest, len(ids) + len(taken)), taken)
+
+    def candidates(self) -> tuple[np.ndarray, None]:
+        return scan.newest(self.context, self._latest), None
+
+    def _range(self) -> tuple[int, int]:
+        lowest, head = self.context.store.live_range()
+        if self._latest is None:
+            return lowest, head
+        if self._latest > _COUNTED_ROWS:
+            return max(lowest, head - self._latest), head
+        ids = scan.newest(self.context, self._latest)
+        return (int(ids[0]), int(ids[-1]) + 1) if len(ids) else (head, head)
+
+
+class Listed(Source):
+    """Draws from the ids that `listing` returns, which it keeps up to date."""
+
+    def __init__(
+        self, context: Context, rng: np.random.Generator, noun: str, listing: Callable[[], np.ndarray]
+    ) -> None:
+        super().__init__(context, rng)
+        self.noun = noun
+        self._listing = listing
+        self._fresh: np.ndarray | None = None
+
+    def size(self) -> int:
+        self._fresh = self._listing()
+        return len(self._fresh)
+
+    def draw(self, ids: np.ndarray) -> None:
+        listed, _ = self.candidates()
+        ids[:] = listed[self.rng.integers(len(listed), size=len(ids))] if len(listed) else LOST
+
+    def draw_distinct(self, ids: np.ndarray, taken: np.ndarray) -> None:
+        listed, _ = self.candidates()
+        fill_untaken(ids, listed[_distinct(self.rng, len(listed), len(ids) + len(taken))], taken)
+
+    def candidates(self) -> tuple[np.ndarray, None]:
+        listed, self._fresh = self._listing() if self._fresh is None else self._fresh, None
+        return listed, None
+
+
+def _distinct(rng: np.random.Generator, population: int, count: int) -> np.ndarray:
+    return rng.choice(population, min(count, population), replace=False)
