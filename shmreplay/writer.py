@@ -51,7 +51,9 @@ class Writer:
             lanes = self._lanes(env_ids)
             count = len(lanes)
         ids = np.empty(count, INT64)
-        inbox.write(inbox.listed(rows, fields), count, ids, streams, streams.stride, lanes, priority)
+        inbox.write(
+            inbox.listed(rows, fields), count, ids, streams, streams.stride, lanes, priority
+        )
         return ids
 
     def end_episode(self, env_ids: Any = None) -> None:

@@ -91,7 +91,9 @@ def _channels(frames: np.ndarray) -> list[np.ndarray]:
         return [frames.reshape(len(frames), *[1] * (2 - len(shape)), *shape)]
     frames = frames.reshape(len(frames), *shape)
     if len(shape) > 3:
-        return [plane for part in np.moveaxis(frames, 1, 0)[-_MAX_PLANES:] for plane in _channels(part)]
+        return [
+            plane for part in np.moveaxis(frames, 1, 0)[-_MAX_PLANES:] for plane in _channels(part)
+        ]
     if shape[0] <= shape[2]:
         frames = np.moveaxis(frames, 1, -1)
     return [frames] if frames.shape[-1] == 3 else list(np.moveaxis(frames, -1, 0))

@@ -44,7 +44,9 @@ def print_listing(found: list[blocks.Found], folder: str) -> None:
     if not found:
         console.print(f"no blocks in {folder}")
         return
-    table = new_table("NAME", "KIND", "STATE", *map(numbers, ("ROWS", "CAPACITY", "SIZE", "HANDLES")))
+    table = new_table(
+        "NAME", "KIND", "STATE", *map(numbers, ("ROWS", "CAPACITY", "SIZE", "HANDLES"))
+    )
     for block in found:
         rows, capacity, handles = (
             f"{block.stats[key]:,}" if block.stats else "-"

@@ -60,7 +60,9 @@ class Reader:
             )
         return nested.snapshot(action)
 
-    def after_step(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Outcome:
+    def after_step(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> Outcome:
         obs = next_obs = nested.snapshot(obs)
         ended = np.logical_or(as_array(terminated), as_array(truncated)).reshape(-1)
         was_reset = self._note_resets(ended, info)

@@ -56,7 +56,9 @@ def _as_dicts(value: Any) -> Any:
 def _outcome(batch: Any) -> Iterator[tuple[Path, Any]]:
     """The reward, the flags and the step count, which TorchRL wants in one shape that ends in 1."""
     lead = batch.ids.shape
-    flags = {name: batch[name].bool() for name in ("terminated", "done", "truncated") if name in batch}
+    flags = {
+        name: batch[name].bool() for name in ("terminated", "done", "truncated") if name in batch
+    }
     like = batch["reward"] if "reward" in batch else max(flags.values(), key=_numel, default=None)
     if like is None:
         return

@@ -149,7 +149,9 @@ def draw_distinct(
         level, entry = context.depth, 0
         while level > 0:
             shared = level_at(context, tree, level - 1) + NODE * entry
-            child = _step_down(context, _private_node(keys, copies, shared, False), entry, level - 1)
+            child = _step_down(
+                context, _private_node(keys, copies, shared, False), entry, level - 1
+            )
             if child < 0:
                 break
             level, entry = level - 1, child
@@ -173,8 +175,9 @@ def weigh(address: int, masses: np.ndarray, weights: int, beta: float, rarest: f
     """
     context = context_at(address, 0)
     trees = int64s(context.trees)
-    if trees[RAREST_TREE] and (bits := node_max(sumtree.top_node(context, trees[RAREST_TREE]))):
-        rarest = float32_from_bits(REVERSED - bits)
+    if trees[RAREST_TREE]:
+        bits = node_max(sumtree.top_node(context, trees[RAREST_TREE]))
+        rarest = float32_from_bits(REVERSED - bits) if bits else rarest
     for index in range(len(masses)):
         rarest = min(rarest, masses[index])
     for index in range(len(masses)):

@@ -144,7 +144,9 @@ def store_frames(
     if frames.twin and not report & BLOCKED:
         twin = column_at(frames.twin, 0)
         stack, twin_ids = twin.source + index * twin.nbytes, row + twin.offset
-        report |= _store_stack(context, frames, stack, twin_ids, ids, np.int64(1), row_id) & ~CHANGED
+        report |= (
+            _store_stack(context, frames, stack, twin_ids, ids, np.int64(1), row_id) & ~CHANGED
+        )
     return report
 
 

@@ -103,7 +103,11 @@ def _bytes_of(value: int, column: Record, count: int, known_objects: int) -> int
             return 0
         if dtype == column.dtype:
             return data
-        return _from_float64(column, data, count * column.size) if dtype == known[_FLOAT64_DTYPE] else 0
+        return (
+            _from_float64(column, data, count * column.size)
+            if dtype == known[_FLOAT64_DTYPE]
+            else 0
+        )
     if count * column.size != 1:
         return 0
     if kind == column.scalar_type:

@@ -57,7 +57,9 @@ class Kernel:
 
     def _compile(self, cache: bool) -> Function:
         if numba.config.DISABLE_JIT:
-            raise RuntimeError("shmreplay's atomics need Numba's compiler. Unset NUMBA_DISABLE_JIT.")
+            raise RuntimeError(
+                "shmreplay's atomics need Numba's compiler. Unset NUMBA_DISABLE_JIT."
+            )
         self.dispatcher = numba.njit(cache=cache, **self.options)(self.function)
         return self.dispatcher.compile(self.arguments)
 

@@ -43,7 +43,9 @@ def node_sum(builder: ir.IRBuilder, node: ir.Value) -> ir.Value:
 
 @primitive(INT, INT)
 def node_max(builder: ir.IRBuilder, node: ir.Value) -> ir.Value:
-    largest = call(builder, f"llvm.vector.reduce.umax.v{FAN_OUT}i32", I32, _load(builder, node, I32))
+    largest = call(
+        builder, f"llvm.vector.reduce.umax.v{FAN_OUT}i32", I32, _load(builder, node, I32)
+    )
     return builder.zext(largest, I64)
 
 

@@ -79,6 +79,8 @@ def flag_is_set(column_address: int, row: int, agent: int) -> bool:
 def all_flagged(context: Record, row: int, other_flag: int) -> bool:
     """Whether every agent is terminated, or has the flag in the column `other_flag`."""
     for agent in range(context.agents):
-        if not flag_is_set(context.terminated, row, agent) and not flag_is_set(other_flag, row, agent):
+        if not flag_is_set(context.terminated, row, agent) and not flag_is_set(
+            other_flag, row, agent
+        ):
             return False
     return context.agents > 0

@@ -77,7 +77,9 @@ def float32_from_bits(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 
 @primitive(VOID, INT, INT, INT)
 def memcpy(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, nbytes: ir.Value) -> None:
-    cgutils.raw_memcpy(builder, pointer(builder, target, I8), pointer(builder, source, I8), nbytes, 1)
+    cgutils.raw_memcpy(
+        builder, pointer(builder, target, I8), pointer(builder, source, I8), nbytes, 1
+    )
 
 
 @primitive(VOID, INT, INT)

@@ -147,9 +147,11 @@ def refresh(context: Record, slots: Pointer, count: int) -> None:
             atomics.fence_full()
             for index in range(count):
                 parent, below = parents + ENTRY * slots[index], children + NODE * slots[index]
-                while atomics.load_entry(parent) != (summary := _summary(kind, below)):
+                summary = _summary(kind, below)
+                while atomics.load_entry(parent) != summary:
                     atomics.store_entry(parent, summary)
                     atomics.fence_full()
+                    summary = _summary(kind, below)
 
 
 @routine

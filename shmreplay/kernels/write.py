@@ -70,7 +70,9 @@ def _store_values(context: Record, row: int, row_id: int, index: int, stream: in
         if column.twin:
             if not same_bytes(value, stream + column.carry, nbytes):
                 report |= CHANGED
-            copy_bytes(stream + column.carry, column_at(column.twin, 0).source + index * nbytes, nbytes)
+            copy_bytes(
+                stream + column.carry, column_at(column.twin, 0).source + index * nbytes, nbytes
+            )
     return report
 
 
@@ -118,7 +120,9 @@ def _write(
         if next_id == end_id:
             sumtree.refresh(context, slots, touched)
             touched, wanted = 0, 1
-            for later in range(index + 1, min(len(ids), index + min(IDS_AT_ONCE, context.capacity))):
+            for later in range(
+                index + 1, min(len(ids), index + min(IDS_AT_ONCE, context.capacity))
+            ):
                 lane = lanes[later] if len(lanes) else later
                 wanted += 1 - stream_at(streams + stream_bytes * lane, 0).drop
             next_id = _take_ids(context, wanted)

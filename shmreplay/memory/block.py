@@ -3,12 +3,12 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from shmreplay import waiting
 from shmreplay.errors import FormatError
-from shmreplay.memory import header, mapping, names, room
+from shmreplay.memory import files, header, mapping, names, room
 from shmreplay.memory.locks import LockFile
 
 # How long a dead name may stay while another process is removing it.
@@ -54,15 +54,14 @@ class Block:
             raise _name_taken(name, path)
         encoded = header.encode(kind, bool(persist), settings, body_bytes)
         room.require_room(folder, len(encoded) + body_bytes)
-        with _unnamed_file(folder) as descriptor:
+        with files.unnamed(folder, 0o600) as descriptor:
             _reserve(descriptor, folder, encoded, body_bytes)
             block = cls(descriptor, name, path, kind)
             block.locks.try_lock(names.CREATOR_LOCK)
             block._creator_pid = os.getpid()
             fill(block)
             try:
-                # Any dir_fd makes this linkat(), which can follow the link; the path is absolute.
-                os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+                files.link(descriptor, path)
             except FileExistsError:
                 raise _name_taken(name, path) from None
         return block
@@ -92,22 +91,6 @@ class Block:
         """Remove the name if it lives by this object: created here, and not persistent."""
         if self._creator_pid == os.getpid() and not self.header.persist:
             names.unlink_if_same(self.path, self.file)
-
-
-@contextlib.contextmanager
-def _unnamed_file(folder: str) -> Iterator[int]:
-    with contextlib.ExitStack() as cleanup:
-        try:
-            descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
-                raise
-            # This file system has no unnamed files, so use a name that nobody looks for.
-            stand_in = os.path.join(folder, f".{names.PREFIX}{names.new_name()}")
-            descriptor = os.open(stand_in, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-            cleanup.callback(os.unlink, stand_in)
-        cleanup.callback(os.close, descriptor)
-        yield descriptor
 
 
 def _reserve(descriptor: int, folder: str, encoded_header: bytes, body_bytes: int) -> None:

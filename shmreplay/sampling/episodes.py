@@ -29,7 +29,9 @@ class Episodes:
             return self._by_start.columns[0]
         _, starts = self._by_end.columns
         span = latest
-        while len(whole := starts[-span:][starts[-span:] >= lowest]) < latest and span < len(starts):
+        while len(whole := starts[-span:][starts[-span:] >= lowest]) < latest and span < len(
+            starts
+        ):
             span *= 2
         return whole[-latest:]
 

@@ -57,7 +57,9 @@ class Reader:
         plan = self.plans.get((shape, names, kind))
         if plan is None:
             if math.prod(shape) > MAX_BATCH:
-                raise ValueError(f"a batch of shape {shape} is past the limit of {MAX_BATCH:,} rows")
+                raise ValueError(
+                    f"a batch of shape {shape} is past the limit of {MAX_BATCH:,} rows"
+                )
             plan = Plan(self.context, shape, names, kind)
             pooled = sum(old.nbytes * len(old.slabs) for old in self.plans.values())
             if len(self.plans) >= _PLANS or pooled > POOL_BYTES:

@@ -173,11 +173,18 @@ def _fetcher(
 
 
 def _fetch(
-    reader: Reader, ids: np.ndarray, keys: Keys, kind: int = PLAIN, n_step: int = 1, gamma: float = 1
+    reader: Reader,
+    ids: np.ndarray,
+    keys: Keys,
+    kind: int = PLAIN,
+    n_step: int = 1,
+    gamma: float = 1,
 ) -> tuple[Batch, int]:
     """A batch that keeps the contiguous `ids`, and how many of those became `LOST`."""
     plan = reader.plan(ids.shape, keys, kind)
     slab, arrays = plan.take(reader.allocate)
-    lost = gather.run(reader.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, float(gamma))
+    lost = gather.run(
+        reader.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, float(gamma)
+    )
     arrays[plan.weights_index].fill(1)
     return plan.batch(arrays, ids), lost

@@ -53,7 +53,9 @@ def sample(
         _, masses = draw_whole(source, batch_size, replace, windows.fetch_around)
     else:
         index = reader.episodes
-        source = Listed(reader.context, reader.rng, "finished episodes", lambda: index.finished(latest))
+        source = Listed(
+            reader.context, reader.rng, "finished episodes", lambda: index.finished(latest)
+        )
         _, masses = draw_whole(source, batch_size, replace, windows.fetch_episodes)
     plan, arrays = windows.plan, windows.arrays
     np.greater_equal(windows.ids, 0, out=arrays[plan.weights_index + 1])

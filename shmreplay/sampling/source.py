@@ -49,7 +49,9 @@ class Source(abc.ABC):
     def candidates(self) -> tuple[np.ndarray, Masses]:
         """Everything that can be drawn. This is exact, and may cost a scan of the buffer."""
 
-    def finish(self, masses: Masses, weights: np.ndarray, address: int, beta: float) -> float | None:
+    def finish(
+        self, masses: Masses, weights: np.ndarray, address: int, beta: float
+    ) -> float | None:
         """Write a batch's `weights`, which lie at `address`. Return the total of all masses."""
         weights.fill(1)
         return None

@@ -47,7 +47,11 @@ class Listed(Source):
     """Draws from the ids that `listing` returns, which it keeps up to date."""
 
     def __init__(
-        self, context: Context, rng: np.random.Generator, noun: str, listing: Callable[[], np.ndarray]
+        self,
+        context: Context,
+        rng: np.random.Generator,
+        noun: str,
+        listing: Callable[[], np.ndarray],
     ) -> None:
         super().__init__(context, rng)
         self.noun = noun

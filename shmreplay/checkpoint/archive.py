@@ -1,0 +1,144 @@
+"""The container: an uncompressed zip of `.npy` members, with a checksum over the whole file.
+
+The zip's comment ends the file and holds the format version and the CRC-32, which is taken with
+its own digits as zeros. A reader checks it before it parses anything.
+"""
+
+import contextlib
+import os
+import re
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, cast
+
+import numpy as np
+
+from shmreplay.errors import FormatError
+from shmreplay.memory import files
+
+FORMAT_VERSION = 1
+
+_UNSET = b"0" * 8
+_TRAILER = re.compile(rb"shmreplay checkpoint (\d{1,9}) crc32 ([0-9a-f]{8})\Z")
+_TRAILER_BYTES = 64
+_READ_BYTES = 1 << 20
+_NPY_MAGIC = b"\x93NUMPY"
+_ZIP_ERRORS = (zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError, OverflowError)
+
+
+class _ChecksummedFile:
+    """It cannot seek, so `zipfile` never goes back over bytes that are already summed."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.nbytes = self.checksum = 0
+
+    def write(self, data: bytes) -> int:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self._descriptor, rest) :]
+        self.checksum = zlib.crc32(data, self.checksum)
+        self.nbytes += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self.nbytes
+
+    def flush(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.ndarray], None]]:
+    """Yield a function that adds a member. `path` is replaced only if the block ends well."""
+    path = os.path.realpath(os.path.expanduser(path))
+    if os.path.exists(path) and not os.path.isfile(path):
+        kind = IsADirectoryError if os.path.isdir(path) else FileExistsError
+        raise kind(f"{path} exists and is not a regular file. Give the checkpoint a file's name.")
+    with files.unnamed(os.path.dirname(path), 0o666) as descriptor:
+        file = _ChecksummedFile(descriptor)
+        with zipfile.ZipFile(cast(IO[bytes], file), "w") as archive:
+            archive.comment = b"shmreplay checkpoint %d crc32 %s" % (FORMAT_VERSION, _UNSET)
+
+            def add(name: str, array: np.ndarray) -> None:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    version = (2, 0) if array.dtype.names else (1, 0)  # 2 has room for many fields.
+                    np.lib.format.write_array(member, array, version, allow_pickle=False)
+
+            yield add
+        os.pwrite(descriptor, b"%08x" % file.checksum, file.nbytes - len(_UNSET))
+        with contextlib.suppress(OSError):
+            os.fchmod(descriptor, stat.S_IMODE(os.stat(path).st_mode))
+        files.replace(descriptor, path)
+
+
+class Archive:
+    """An open checkpoint. Members are read as the dtype that the caller expects."""
+
+    def __init__(self, file: IO[bytes], path: str, verify: bool) -> None:
+        self.path = path
+        self.nbytes = os.fstat(file.fileno()).st_size
+        self._check_trailer(file, verify)
+        with self._parsing("its table of contents"):
+            self._zip = zipfile.ZipFile(file)
+
+    def damaged(self, reason: str) -> FormatError:
+        return FormatError(f"{self.path} is damaged: {reason}. Load another checkpoint.")
+
+    def read(self, name: str, dtype: np.dtype, max_bytes: int) -> np.ndarray:
+        """A member's items. Its own description is skipped, never evaluated."""
+        with self._parsing(f"its member {name}"):
+            info = self._zip.getinfo(f"{name}.npy")
+            if (
+                info.compress_type != zipfile.ZIP_STORED
+                or not 0 <= info.header_offset < self.nbytes
+            ):
+                raise ValueError("it is compressed or misplaced")
+            if max(info.file_size, info.compress_size) > min(max_bytes, self.nbytes):
+                raise ValueError("it is too large")
+            data = self._zip.read(info)
+            if not data.startswith(_NPY_MAGIC):
+                raise ValueError("it is not an array")
+            length = struct.Struct("<8xH" if data[6:7] == b"\x01" else "<8xI")
+            return np.frombuffer(data, dtype, offset=length.size + length.unpack_from(data)[0])
+
+    @contextlib.contextmanager
+    def _parsing(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (*_ZIP_ERRORS, struct.error) as error:
+            raise self.damaged(f"{part} cannot be read ({error})") from None
+
+    def _check_trailer(self, file: IO[bytes], verify: bool) -> None:
+        file.seek(max(self.nbytes - _TRAILER_BYTES, 0))
+        trailer = _TRAILER.search(file.read(_TRAILER_BYTES))
+        if not trailer:
+            raise FormatError(
+                f"{self.path} is cut short, or is not a shmreplay checkpoint. "
+                "Load a whole file that save() wrote."
+            )
+        if int(trailer[1]) != FORMAT_VERSION:
+            raise FormatError(
+                f"{self.path} has format version {int(trailer[1])} and this release reads "
+                f"version {FORMAT_VERSION}. Upgrade shmreplay."
+            )
+        if verify:
+            file.seek(0)
+            checksum, end = 0, self.nbytes - len(_UNSET)
+            for start in range(0, end, _READ_BYTES):
+                checksum = zlib.crc32(file.read(min(_READ_BYTES, end - start)), checksum)
+            if zlib.crc32(_UNSET, checksum) != int(trailer[2], 16):
+                raise self.damaged("it fails its checksum")
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str], verify: bool = True) -> Iterator[Archive]:
+    path = os.path.expanduser(path)
+    # Without O_NONBLOCK a named pipe would hang.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise FormatError(f"{path} is not a regular file. Copy the checkpoint to one first.")
+        yield Archive(file, path, verify)

@@ -1,0 +1,134 @@
+"""What a checkpoint's members hold: the manifest, and the records of rows and frames."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shmreplay import checks
+from shmreplay.checkpoint.archive import Archive
+from shmreplay.memory import layout
+from shmreplay.schema import Frames, Leaf, Schema
+from shmreplay.settings import Settings
+from shmreplay.store import COUNTERS, Store
+
+MANIFEST = "manifest"
+MEMBER_BYTES = 4 << 20  # Unless a single row or frame is larger.
+
+_MAX_MANIFEST_BYTES = 64 << 20
+_MAX_DESCRIPTION_BYTES = 1 << 20
+
+
+@dataclass
+class Manifest:
+    settings: Settings
+    counters: dict[str, int]
+    max_priority: float
+    first_id: int  # Rows below it may be in the file, but are not part of the checkpoint.
+    next_id: int
+    size: int
+    row_members: int
+    frame_members: list[int]  # By ring.
+
+    def encode(self) -> np.ndarray:
+        text = json.dumps({**vars(self), "settings": self.settings.to_json()})
+        return np.frombuffer(text.encode(), np.uint8)
+
+    @classmethod
+    def read(cls, archive: Archive) -> "Manifest":
+        text = archive.read(MANIFEST, np.dtype(np.uint8), _MAX_MANIFEST_BYTES).tobytes()
+        try:
+            return cls._checked(json.loads(text), archive.nbytes)
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+            raise archive.damaged(f"its manifest is invalid ({error})") from None
+
+    @classmethod
+    def _checked(cls, stored: Any, file_bytes: int) -> "Manifest":
+        settings = Settings.from_json(stored["settings"])
+        next_id = checks.integer("next_id", stored["next_id"], 0, layout.MAX_ID)
+        oldest = max(next_id - settings.capacity, 0)
+        first_id = checks.integer("first_id", stored["first_id"], oldest, next_id)
+        rings = layout.frame_groups(settings.schema)
+        return cls(
+            settings,
+            {x: checks.integer(x, stored["counters"][x], 0, layout.MAX_ID) for x in COUNTERS},
+            checks.number("max_priority", stored["max_priority"], 0, settings.priority_limit),
+            first_id,
+            next_id,
+            checks.integer("size", stored["size"], 0, next_id - first_id),
+            checks.integer("row_members", stored["row_members"], 0, file_bytes),
+            [
+                checks.integer("frame_members", count, 0, file_bytes)
+                for count, _ in zip(stored["frame_members"], rings, strict=True)
+            ],
+        )
+
+
+def rows_member(number: int) -> str:
+    return f"rows{number}"
+
+
+def frames_member(ring: int, number: int) -> str:
+    return f"ring{ring}_frames{number}"
+
+
+def items_per_member(dtype: np.dtype) -> int:
+    return max(1, MEMBER_BYTES // dtype.itemsize)
+
+
+def read_members(archive: Archive, names: Iterator[str], dtype: np.dtype) -> Iterator[np.ndarray]:
+    for name in names:
+        yield archive.read(name, dtype, max(MEMBER_BYTES, dtype.itemsize) + _MAX_DESCRIPTION_BYTES)
+
+
+def columns(schema: Schema) -> dict[Leaf, str]:
+    """Fields go by number, since their own names may be any text."""
+    return {leaf: f"field{number}" for number, leaf in enumerate(schema.leaves)}
+
+
+def row_dtype(schema: Schema) -> np.dtype:
+    links = [("id", "<i8"), ("previous", "<i8"), ("marks", "u1"), ("priority", "<f4")]
+    return np.dtype([*links, *((name, _stored(leaf)) for leaf, name in columns(schema).items())])
+
+
+def frame_dtype(ring: layout.FrameRing) -> np.dtype:
+    return np.dtype([("id", "<i8"), ("bytes", "u1", (ring.frame_bytes,))])
+
+
+def block_rows(store: Store) -> np.ndarray:
+    """A block's slots as records, whose fields are named and typed as in a checkpoint."""
+    places = store.layout
+    words = {"stamp": layout.STAMP, "next": layout.NEXT, "previous": layout.PREVIOUS}
+    if store.settings.priority:
+        words["priority"] = layout.PRIORITY
+    members: dict[str, Any] = {name: (np.int64, offset) for name, offset in words.items()}
+    for leaf, name in columns(store.settings.schema).items():
+        members[name] = _stored(leaf), places.offsets[leaf]
+    dtype = np.dtype(members)
+    return np.ndarray(store.capacity, dtype, store.block.body, places.rows, (places.row_bytes,))
+
+
+def frame_ids(rows: np.ndarray, schema: Schema, ring: layout.FrameRing) -> np.ndarray:
+    """For each row, the ids of the frames that it holds in one ring."""
+    names = columns(schema)
+    return np.concatenate([rows[names[leaf]] for leaf in ring.leaves], axis=1)
+
+
+def _stored(leaf: Leaf) -> np.dtype:
+    if isinstance(leaf.field, Frames):
+        return np.dtype((np.int64, (leaf.field.stack,)))
+    return np.dtype((leaf.field.dtype, leaf.field.shape))
+
+
+@contextlib.contextmanager
+def progress_bar(shown: bool, action: str, nbytes: int) -> Iterator[Callable[[int], object]]:
+    if not shown:
+        yield lambda done: None
+        return
+    tqdm = checks.optional_module("tqdm", "progress").tqdm
+    with tqdm(desc=action, total=nbytes, unit="B", unit_scale=True) as bar:
+        yield lambda done: bar.update(min(done, nbytes - bar.n))
+        bar.update(nbytes - bar.n)

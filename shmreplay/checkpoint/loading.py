@@ -1,0 +1,177 @@
+"""Filling a new block from a checkpoint. Nothing from the file reaches a kernel unchecked."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmreplay.checkpoint import contents
+from shmreplay.checkpoint.archive import FORMAT_VERSION, Archive, reading
+from shmreplay.checkpoint.contents import Manifest
+from shmreplay.context import Context
+from shmreplay.inbox import warn_crowded
+from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING
+from shmreplay.memory import layout
+from shmreplay.memory.layout import LAST_USER, STAMP, TAG_BYTES, WORD
+from shmreplay.store import COUNTERS, Store
+from shmreplay.values import NO_INTS
+
+
+def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """What `stats()` says of a buffer, and its fields. Only the manifest is read."""
+    with reading(path, verify=False) as archive:
+        manifest = Manifest.read(archive)
+    return {
+        "size": manifest.size,
+        **manifest.counters,
+        "nbytes": archive.nbytes,
+        "format": FORMAT_VERSION,
+        **manifest.settings.summary(),
+        "fields": manifest.settings.schema.fields,
+    }
+
+
+def load(
+    path: str | os.PathLike[str], capacity: int | None, progress: bool, where: dict[str, Any]
+) -> Store:
+    with reading(path) as archive:
+        manifest = Manifest.read(archive)
+        settings = manifest.settings
+        if capacity is not None:
+            settings = dataclasses.replace(settings, capacity=capacity)
+        if manifest.max_priority > settings.priority_limit:
+            raise ValueError(
+                f"with capacity={capacity:,} the saved priority {manifest.max_priority:.3g} would "
+                "overflow the sums. Load with a smaller capacity."
+            )
+
+        def fill(store: Store) -> None:
+            with contents.progress_bar(progress, "loading", archive.nbytes) as advance:
+                _Loader(archive, manifest, store, advance).fill()
+
+        return Store.create(settings, fill, **where)
+
+
+class _Loader:
+    """Row ids are kept. Frames are numbered anew, so that they fit a ring of any size."""
+
+    def __init__(
+        self, archive: Archive, manifest: Manifest, store: Store, advance: Callable[[int], object]
+    ) -> None:
+        self._archive = archive
+        self._manifest = manifest
+        self._store = store
+        self._advance = advance
+        self._schema = store.settings.schema
+        self._columns = contents.columns(self._schema)
+        self._slots = contents.block_rows(store)
+        self._floor = max(manifest.first_id, manifest.next_id - store.capacity)
+
+    def fill(self) -> None:
+        store, control = self._store, self._store.control
+        kept_frames = self._frames_that_fit()
+        for number, kept in enumerate(kept_frames):
+            self._load_frames(number, kept)
+        size = unbroken = 0
+        for rows in self._rows():
+            self._load_rows(rows, kept_frames)
+            in_place = rows["id"] == self._floor + size + np.arange(len(rows))
+            size, unbroken = size + len(rows), unbroken + int(in_place.sum())
+            self._advance(rows.nbytes)
+        control[layout.HEAD], control[layout.FLOOR] = self._manifest.next_id, self._floor
+        control[layout.LOADED_HOLES] = self._manifest.next_id - self._floor - size
+        control[layout.FIRST_HOLE] = self._floor + unbroken
+        control[layout.MAX_SEEN] = int(np.float32(self._manifest.max_priority).view(np.int32))
+        for name, word in COUNTERS.items():
+            control[word] = self._manifest.counters[name]
+        context = Context(store)
+        store.seats.rebuild_trees(context.address)
+
+    def _rows(self) -> Iterator[np.ndarray]:
+        """The checked rows at or above the floor, a member at a time."""
+        manifest = self._manifest
+        names = map(contents.rows_member, range(manifest.row_members))
+        last, size = -1, 0
+        for rows in contents.read_members(self._archive, names, contents.row_dtype(self._schema)):
+            ids, previous, priorities = rows["id"], rows["previous"], rows["priority"]
+            valid = (ids > np.append(last, ids[:-1])) & (ids < manifest.next_id)
+            valid &= (previous >= PADDING) & (previous < ids)
+            valid &= rows["marks"] | FIRST | ENDED == LIVE | FIRST | ENDED
+            valid &= ~np.signbit(priorities) & (priorities <= self._store.settings.priority_limit)
+            if not len(rows) or not valid.all():
+                raise self._archive.damaged("a row's id, link or priority is out of range")
+            last, size = ids[-1], size + np.count_nonzero(ids >= manifest.first_id)
+            if last >= self._floor:
+                yield rows[np.searchsorted(ids, self._floor) :]
+        if size != manifest.size:
+            raise self._archive.damaged(f"it has {size:,} rows and should have {manifest.size:,}")
+
+    def _frames_that_fit(self) -> list[np.ndarray]:
+        """For each ring, the sorted ids of the frames to load. Rows that need others expire."""
+        rings = self._store.layout.rings
+        if not rings:
+            return []
+        pieces: list[list[np.ndarray]] = [[NO_INTS] for _ in rings]
+        for rows in self._rows():
+            for ring, found in zip(rings, pieces, strict=True):
+                found.append(np.unique(contents.frame_ids(rows, self._schema, ring)))
+        needed = [_sorted_union(found) for found in pieces]
+        kept = [ids[-ring.slots :] for ids, ring in zip(needed, rings, strict=True)]
+        if sum(map(len, kept)) < sum(map(len, needed)):
+            warn_crowded(self._store)
+            for rows in self._rows():
+                for ring, ids in zip(rings, kept, strict=True):
+                    short = contents.frame_ids(rows, self._schema, ring).min(axis=1) < ids[0]
+                    self._floor = max(self._floor, int(rows["id"][short].max(initial=-1)) + 1)
+        return kept
+
+    def _load_frames(self, number: int, kept: np.ndarray) -> None:
+        ring = self._store.layout.rings[number]
+        pixels = np.ndarray(
+            (ring.slots, ring.frame_bytes), np.uint8, self._store.block.body, ring.frames
+        )
+        stamps = self._tags(ring)[:, STAMP // WORD]
+        count = self._manifest.frame_members[number] if len(kept) else 0
+        names = (contents.frames_member(number, member) for member in range(count))
+        for frames in contents.read_members(self._archive, names, contents.frame_dtype(ring)):
+            slots = np.minimum(np.searchsorted(kept, frames["id"]), len(kept) - 1)
+            wanted = kept[slots] == frames["id"]
+            slots = slots[wanted]
+            pixels[slots], stamps[slots] = frames["bytes"][wanted], slots + 1
+            self._advance(frames.nbytes)
+        if not stamps[: len(kept)].all():
+            raise self._archive.damaged("a row's frame is missing")
+        self._store.words(ring.head, 1)[0] = len(kept)
+
+    def _load_rows(self, rows: np.ndarray, kept_frames: list[np.ndarray]) -> None:
+        ids, previous, table = rows["id"], rows["previous"], self._slots
+        laps, slots = np.divmod(ids, len(table))
+        for name in self._columns.values():
+            table[name][slots] = rows[name]
+        for ring, kept in zip(self._store.layout.rings, kept_frames, strict=True):
+            for leaf in ring.leaves:
+                frame_ids = np.searchsorted(kept, rows[self._columns[leaf]])
+                table[self._columns[leaf]][slots] = frame_ids
+                np.maximum.at(self._tags(ring)[:, LAST_USER // WORD], frame_ids, ids[:, None] + 1)
+        first, ended = rows["marks"] & FIRST != 0, rows["marks"] & ENDED != 0
+        table["stamp"][slots] = ids + 1
+        table["next"][slots] = ids << 1 | ended
+        table["previous"][slots] = np.where(previous < 0, ids, previous) << 1 | first
+        if self._store.settings.priority:
+            table["priority"][slots] = laps << 32 | rows["priority"].view(np.uint32)
+        before = previous % len(table)
+        linked = (previous >= self._floor) & (table["stamp"][before] == previous + 1)
+        table["next"][before[linked]] = (ids << 1 | first)[linked]
+
+    def _tags(self, ring: layout.FrameRing) -> np.ndarray:
+        return self._store.words(ring.tags, ring.slots * TAG_BYTES // WORD).reshape(ring.slots, -1)
+
+
+def _sorted_union(pieces: list[np.ndarray]) -> np.ndarray:
+    """`np.unique` of all pieces, with fewer copies. Empties the list."""
+    ids = np.concatenate(pieces)
+    pieces.clear()
+    ids.sort()
+    return ids[np.append(True, ids[1:] != ids[:-1])[: len(ids)]]
