@@ -10,6 +10,7 @@ import numpy as np
 from shmreplay import checks
 from shmreplay.collect import nested
 from shmreplay.collect.spaces import pettingzoo_support
+from shmreplay.values import to_array
 
 # The values of Gymnasium's AutoresetMode.
 NEXT_STEP = "NextStep"
@@ -64,7 +65,7 @@ class Reader:
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> Outcome:
         obs = next_obs = nested.snapshot(obs)
-        ended = np.logical_or(as_array(terminated), as_array(truncated)).reshape(-1)
+        ended = np.logical_or(to_array(terminated), to_array(truncated)).reshape(-1)
         was_reset = self._note_resets(ended, info)
         if self._mode == SAME_STEP:
             if was_reset.any():
@@ -84,7 +85,7 @@ class Reader:
 class _VectorReader(Reader):
     def chosen_for_reset(self, options: Any) -> np.ndarray | None:
         mask = options.get("reset_mask") if isinstance(options, Mapping) else None
-        return None if mask is None else np.flatnonzero(as_array(mask))
+        return None if mask is None else np.flatnonzero(to_array(mask))
 
 
 class _AtariReader(_VectorReader):
@@ -112,8 +113,8 @@ class _AtariReader(_VectorReader):
 
     def _new_games(self, info: Any) -> np.ndarray:
         envs = self.env_ids(info) if self._answers_in_part else slice(None)
-        frames = as_array(_column(info, "frame_number"))
-        starts = frames - as_array(_column(info, "episode_frame_number"))
+        frames = to_array(_column(info, "frame_number"))
+        starts = frames - to_array(_column(info, "episode_frame_number"))
         changed = starts != self._game_starts[envs]
         self._game_starts[envs] = starts
         return changed

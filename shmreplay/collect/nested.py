@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmreplay.errors import SchemaError
+from shmreplay.values import to_array
 
 
 def snapshot(value: Any) -> Any:
@@ -16,7 +17,7 @@ def snapshot(value: Any) -> Any:
         return {str(key): snapshot(part) for key, part in value.items()}
     if isinstance(value, tuple | list):
         return [snapshot(part) for part in value]
-    return as_array(value).copy() if hasattr(value, "detach") else value
+    return to_array(value).copy() if hasattr(value, "detach") else value
 
 
 def put(batch: Any, index: int, value: Any) -> None:
@@ -40,7 +41,7 @@ def pick(field: Any, value: Any, count: int, chosen: np.ndarray, label: str = ""
             return value
         prefix = f"{label}." if label else ""
         return {key: pick(field[key], value[key], count, chosen, prefix + key) for key in field}
-    array, shape = as_array(value), (count, *field.shape)
+    array, shape = to_array(value), (count, *field.shape)
     if array.shape != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
         raise SchemaError(f"{label!r} must have shape {shape} for {count} envs, got {array.shape}")
     return array.reshape(shape)[chosen]
