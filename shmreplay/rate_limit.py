@@ -54,6 +54,6 @@ def _wait(
     if not waiting.poll(ready, limit.timeout):
         raise TimeoutError(
             f"{call} waited {limit.timeout} s for the rate limit, so {cause} to release it "
-            f"({store.control[ADDED]:,} added, {store.control[SAMPLED]:,} sampled, {store.size():,} "
-            f"stored; {limit}). Check that side, or raise timeout."
+            f"({store.control[ADDED]:,} added, {store.control[SAMPLED]:,} sampled, "
+            f"{store.size():,} stored; {limit}). Check that side, or raise timeout."
         )

@@ -104,7 +104,7 @@ def block_rows(store: Store) -> np.ndarray:
     words = {"stamp": layout.STAMP, "next": layout.NEXT, "previous": layout.PREVIOUS}
     if store.settings.priority:
         words["priority"] = layout.PRIORITY
-    members: dict[str, Any] = {name: (np.int64, offset) for name, offset in words.items()}
+    members: Any = {name: (np.int64, offset) for name, offset in words.items()}
     for leaf, name in columns(store.settings.schema).items():
         members[name] = _stored(leaf), places.offsets[leaf]
     dtype = np.dtype(members)

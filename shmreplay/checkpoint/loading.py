@@ -102,7 +102,7 @@ class _Loader:
             valid &= ~np.signbit(priorities) & (priorities <= self._store.settings.priority_limit)
             if not len(rows) or not valid.all():
                 raise self._archive.damaged("a row's id, link or priority is out of range")
-            last, size = ids[-1], size + np.count_nonzero(ids >= manifest.first_id)
+            last, size = int(ids[-1]), size + int((ids >= manifest.first_id).sum())
             if last >= self._floor:
                 yield rows[np.searchsorted(ids, self._floor) :]
         if size != manifest.size:

@@ -34,13 +34,21 @@ def pixels_of(frames: Record, frame_id: int) -> int:
 
 @inline
 def expire_users(context: Record, tag: int) -> bool:
-    # Pairs with the raise in _adopt(): either we see that user, or it sees our claim.
+    # Pairs with the raise in _use(): either we see that user, or it sees our claim.
     return sumtree.expire(context, atomics.load_ordered(tag + LAST_USER))
 
 
 @inline
+def _use(tag: int, frame_id: int, row_id: int) -> bool:
+    """Become a user of a committed frame; False if its slot has been taken since."""
+    atomics.fetch_max(tag + LAST_USER, row_id + 1)
+    # Pairs with the claim in _append() and the load in expire_users().
+    return atomics.load_ordered(tag) == frame_id + 1
+
+
+@inline
 def _adopt(context: Record, frames: Record, frame_id: int, row_id: int) -> bool:
-    """Become a user of a stored frame, unless it is so old that it would expire the row early.
+    """Share a stored frame, unless it is so old that it would expire the row early.
 
     Age is counted in rows, which writing a frame again does not add to, so rewriting cannot feed
     on itself. The limit leaves room for every stream to go through a stack twice.
@@ -52,9 +60,7 @@ def _adopt(context: Record, frames: Record, frame_id: int, row_id: int) -> bool:
         return False
     if atomics.load_relaxed(frames.head) - frame_id > frames.slots // 2:
         return False
-    atomics.fetch_max(tag + LAST_USER, row_id + 1)
-    # Pairs with the claim in _append() and the load in expire_users().
-    return atomics.load_ordered(tag) == frame_id + 1
+    return _use(tag, frame_id, row_id)
 
 
 @inline
@@ -65,16 +71,19 @@ def _append(context: Record, frames: Record, pixels: int, row_id: int) -> tuple[
         frame_id = atomics.fetch_add(frames.head, 1)
         tag = tag_of(frames, frame_id)
         # Once before the claim, so that a pause inside it leaves no live row without a frame.
-        if 0 < atomics.load_relaxed(tag) <= frame_id and expire_users(context, tag):
+        # The stamp is read second: if it is still an old frame's, so were the users.
+        users = atomics.load_ordered(tag + LAST_USER)
+        if 0 < atomics.load_ordered(tag) <= frame_id and sumtree.expire(context, users):
             report = CROWDED
         if ring.claim(tag, frame_id, context.claim):
             if expire_users(context, tag):
                 report = CROWDED
-            atomics.fetch_max(tag + LAST_USER, row_id + 1)
             atomics.store_relaxed(tag + FIRST_USER, row_id)
             memcpy(pixels_of(frames, frame_id), pixels, frames.frame_bytes)
             ring.commit(tag, frame_id)
-            return frame_id, report
+            # Only now, or freeing a dead writer's claim would expire every row before its own.
+            if _use(tag, frame_id, row_id):
+                return frame_id, report
     return _NONE, BLOCKED
 
 

@@ -1,20 +1,19 @@
 """Copying rows, and n-step windows, into a batch's slab.
 
-Rows go a chunk at a time and column by column: the loops stay simple and predictable, and one
-fence ends the reading of a whole chunk.
+A gather is bound by cache misses. So while one row is copied, later ones are prefetched, and
+their links are followed one hop at a time as they arrive.
 """
 
 import numpy as np
 
-from shmreplay.kernels import ring
+from shmreplay.kernels import atomics, ring
 from shmreplay.kernels.frames import read_stack
-from shmreplay.kernels.jit import FLOAT, INT, INTS, inline, kernel, routine
+from shmreplay.kernels.jit import FLOAT, INT, INTS, inline, kernel
 from shmreplay.kernels.links import follow_link
 from shmreplay.kernels.numbers import all_flagged, flag_is_set, read_number, write_float
 from shmreplay.kernels.raw import (
     CACHE_LINE,
     CHUNK,
-    Pointer,
     copy_bytes,
     float32s,
     float64s,
@@ -33,75 +32,110 @@ from shmreplay.kernels.tables import (
     plan_at,
     ring_at,
 )
+from shmreplay.memory.layout import NEXT
 
 _PREFETCH_BYTES = 512
-_CHUNK_BYTES = 1 << 18  # Keeps short the time in which a large row can be overwritten.
+_ROWS_PER_MISS = 12  # About as many rows are copied while one cache miss is served.
+_PREFETCHED_STEPS = CHUNK // _ROWS_PER_MISS - 1
 
 
 @inline
-def _prefetch_row(context: Record, row: int) -> None:
-    end = row + min(context.row_bytes, _PREFETCH_BYTES)
-    for line in range(row & -CACHE_LINE, end, CACHE_LINE):
-        prefetch(line)
+def _row_of(context: Record, lap: int, row_id: int) -> int:
+    """`ring.row_of`, without a division for ids within two laps of `lap`, the id of a slot 0."""
+    slot = np.uint64(row_id - lap)
+    slot = min(slot, slot - np.uint64(context.capacity))
+    if slot >= np.uint64(context.capacity):
+        return ring.row_of(context, row_id)
+    return context.rows + int(np.int64(slot)) * context.row_bytes
 
 
-@routine
-def _walk_windows(
+@inline
+def _prefetch_bytes(row: int, nbytes: int) -> None:
+    """The branches depend on the size alone, never on the alignment, so they are predicted."""
+    last = min(nbytes, _PREFETCH_BYTES) - 1
+    for offset in range(0, _PREFETCH_BYTES, CACHE_LINE):
+        if offset >= last:
+            break
+        prefetch(row + offset)
+    prefetch(row + last)
+
+
+@inline
+def _walk_window(
     context: Record,
+    lap: int,
     plan: Record,
     slab: int,
-    count: int,
-    places: Pointer,
-    last_rows: Pointer,
-    last_ids: Pointer,
+    place: int,
+    row: int,
+    row_id: int,
     n_step: int,
     gamma: float,
-) -> None:
-    """Move `last_*` to each window's last row, and write its return, discount and length."""
+) -> tuple[int, int]:
+    """Write a window's return, discount and length; return its last row and id, or `LOST`."""
     reward = column_at(context.reward, 0)
     size, sums = reward.size, float64s(plan.sums)
-    walking = scratch()
-    for index in range(count):
-        walking[index] = index
-    steps, power = 0, 1.0
-    while count:
-        steps += 1
-        kept = 0
-        for walk in range(count):
-            index = walking[walk]
-            row, row_id, place = last_rows[index], last_ids[index], places[index]
-            if not ring.holds(row, row_id):
-                last_ids[index] = LOST
-                continue
-            for item in range(size):
-                earned = read_number(reward, row, item)
-                total = earned if steps == 1 else sums[index * size + item] + power * earned
-                sums[index * size + item] = total
-            successor, ended = follow_link(row, row_id)
-            if steps < n_step and successor != PADDING and not ended:
-                if not ring.still_holds(row, row_id):
-                    last_ids[index] = LOST
-                    continue
-                last_ids[index], last_rows[index] = successor, ring.row_of(context, successor)
-                if steps + 1 < n_step:
-                    prefetch(last_rows[index])
-                else:
-                    _prefetch_row(context, last_rows[index])
-                walking[kept] = index
-                kept += 1
-                continue
-            int64s(slab + plan.steps)[place] = steps
-            for item in range(size):
-                if not plan.rewards_per_flag:
-                    terminated = all_flagged(context, row, np.int64(0))
-                else:
-                    terminated = flag_is_set(context.terminated, row, item // plan.rewards_per_flag)
-                cell = place * size + item
-                float32s(slab + plan.discount)[cell] = 0.0 if terminated else power * gamma
-                if plan.reward >= 0:
-                    target = slab + plan.reward + cell * plan.reward_itemsize
-                    write_float(target, plan.reward_itemsize, sums[index * size + item])
-        count, power = kept, power * gamma
+    steps, power = 1, 1.0
+    total = read_number(reward, row, 0)  # Of the first item, which is usually the only one.
+    for item in range(1, size):
+        sums[item] = read_number(reward, row, item)
+    while steps < n_step:
+        successor, ended = follow_link(row, row_id)
+        if successor == PADDING or ended:
+            break
+        if not ring.still_holds(row, row_id):
+            return row, LOST
+        row, row_id = _row_of(context, lap, successor), successor
+        if not ring.holds(row, row_id):
+            return row, LOST
+        steps, power = steps + 1, power * gamma
+        total += power * read_number(reward, row, 0)
+        for item in range(1, size):
+            sums[item] += power * read_number(reward, row, item)
+    sums[0] = total
+    int64s(slab + plan.steps)[place] = steps
+    for item in range(size):
+        if plan.rewards_per_flag:
+            terminated = flag_is_set(context.terminated, row, item // plan.rewards_per_flag)
+        else:
+            terminated = all_flagged(context, row, np.int64(0))
+        cell = place * size + item
+        float32s(slab + plan.discount)[cell] = 0.0 if terminated else power * gamma
+        if plan.reward >= 0:
+            target = slab + plan.reward + cell * plan.reward_itemsize
+            write_float(target, plan.reward_itemsize, sums[item])
+    return row, row_id
+
+
+@inline
+def _copy_row(
+    context: Record,
+    lap: int,
+    plan: Record,
+    slab: int,
+    place: int,
+    row_id: int,
+    n_step: int,
+    gamma: float,
+) -> bool:
+    """On False, discard what was written."""
+    row = _row_of(context, lap, row_id)
+    if not ring.holds(row, row_id):
+        return False
+    last, last_id = row, row_id
+    if plan.steps >= 0:
+        last, last_id = _walk_window(context, lap, plan, slab, place, row, row_id, n_step, gamma)
+        if last_id == LOST:
+            return False
+    for number in range(plan.output_count):
+        output = output_at(plan.outputs, number)
+        source = (last if output.from_last else row) + output.offset
+        target = slab + output.target + place * output.nbytes
+        if not output.ring:
+            copy_bytes(target, source, output.nbytes)
+        elif not read_stack(ring_at(output.ring, 0), int64s(source), target):
+            return False
+    return ring.still_holds(row, row_id) and ring.still_holds(last, last_id)
 
 
 @kernel(INT, INT, INT, INTS, INTS, INT, FLOAT)
@@ -116,53 +150,35 @@ def gather(
 ) -> int:
     """Fetch `ids`, or those at the positions `chosen`; return how many became `LOST`."""
     context, plan = context_at(address, 0), plan_at(plan_address, 0)
-    places, rows, last_rows, last_ids = scratch(), scratch(), scratch(), scratch()
     total = len(chosen) if len(chosen) else len(ids)
-    chunk = max(1, min(CHUNK, _CHUNK_BYTES // context.value_bytes))
     lowest, _ = ring.live_range(context)
+    lap = lowest - ring.slot_of(context, lowest)
+    steps = min(n_step, _PREFETCHED_STEPS)
+    reached = scratch()  # By position: the row that its prefetching has come to. Only a hint.
     lost = 0
-    for start in range(0, total, chunk):
-        count = 0
-        for position in range(start, min(start + chunk, total)):
-            place = chosen[position] if len(chosen) else position
-            row_id = ids[place]
-            if row_id >= lowest:
-                row = ring.row_of(context, row_id)
-                _prefetch_row(context, row)
-                places[count], rows[count] = place, row
-                count += 1
-            elif row_id == PADDING:
-                for number in range(plan.output_count):
-                    output = output_at(plan.outputs, number)
-                    zero_bytes(slab + output.target + place * output.nbytes, output.nbytes)
-            else:
-                ids[place] = LOST
-                lost += 1
-        for index in range(count):
-            row_id = ids[places[index]]
-            last_rows[index] = rows[index]
-            last_ids[index] = row_id if ring.holds(rows[index], row_id) else LOST
-        if plan.steps >= 0:
-            _walk_windows(context, plan, slab, count, places, last_rows, last_ids, n_step, gamma)
-
-        for number in range(plan.output_count):
-            output = output_at(plan.outputs, number)
-            sources = last_rows if output.from_last else rows
-            offset, nbytes, target = output.offset, output.nbytes, slab + output.target
-            if output.ring:
-                frames = ring_at(output.ring, 0)
-                for index in range(count):
-                    stack = int64s(sources[index] + offset)
-                    if not read_stack(frames, stack, target + places[index] * nbytes):
-                        last_ids[index] = LOST
-            else:
-                for index in range(count):
-                    copy_bytes(target + places[index] * nbytes, sources[index] + offset, nbytes)
-
-        for index in range(count):
-            place = places[index]
-            whole = last_ids[index] != LOST and ring.still_holds(rows[index], ids[place])
-            if not whole or not ring.still_holds(last_rows[index], last_ids[index]):
-                ids[place] = LOST
-                lost += 1
+    for position in range(-steps * _ROWS_PER_MISS, total):
+        ahead = position + steps * _ROWS_PER_MISS
+        if ahead < total:
+            row = _row_of(context, lap, ids[chosen[ahead] if len(chosen) else ahead])
+            reached[ahead & CHUNK - 1] = row
+            _prefetch_bytes(row, context.row_bytes)
+        for step in range(1, steps):
+            ahead -= _ROWS_PER_MISS
+            if 0 <= ahead < total:
+                link = atomics.load_relaxed(reached[ahead & CHUNK - 1] + NEXT)
+                row = reached[ahead & CHUNK - 1] = _row_of(context, lap, link >> 1)
+                _prefetch_bytes(row, plan.last_bytes if step == n_step - 1 else plan.step_bytes)
+        if position < 0:
+            continue
+        place = chosen[position] if len(chosen) else position
+        row_id = ids[place]
+        if row_id == PADDING:
+            for number in range(plan.output_count):
+                output = output_at(plan.outputs, number)
+                zero_bytes(slab + output.target + place * output.nbytes, output.nbytes)
+        elif row_id < lowest or not _copy_row(
+            context, lap, plan, slab, place, row_id, n_step, gamma
+        ):
+            ids[place] = LOST
+            lost += 1
     return lost

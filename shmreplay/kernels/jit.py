@@ -70,7 +70,8 @@ def kernel(*arguments: Any, nogil: bool = True) -> Callable[[Function], Kernel]:
 
 def routine(function: Function) -> Function:
     """A function that only kernels call."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    # Unless told, it inherits `forceinline` from its first caller, which doubles compile time.
+    return numba.njit(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)(function)
 
 
 def inline(function: Function) -> Function:

@@ -70,7 +70,7 @@ def live_range(context: Record) -> tuple[int, int]:
 
 @inline
 def enter(context: Record) -> None:
-    """Mark this handle busy: if it dies before `leave`, others free its claims and mend the trees."""
+    """Mark this handle busy: if it dies before `leave`, others clean up after it."""
     atomics.fetch_add(context.seat + WORD * ENTERED, 1)
     # Keeps the stores that follow from showing before the mark; recovery reads after a death.
     atomics.fence_release()

@@ -119,7 +119,9 @@ PLAN, plan_at = _table(
     "discount",
     "steps",
     "rewards_per_flag",  # 0 if a reward is terminated only when all agents are.
-    "sums",  # Room for the returns of a chunk of rows.
+    "sums",  # Room for the returns of one row.
+    "step_bytes",  # How much of a row is read in the middle of an n-step window,
+    "last_bytes",  # and at its end.
 )
 
 # What `read_links` tells of a row.

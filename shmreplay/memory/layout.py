@@ -111,7 +111,7 @@ def frame_groups(schema: Schema) -> list[tuple[Leaf, ...]]:
         return None
 
     groups: list[tuple[Leaf, ...]] = []
-    twins = set()
+    twins: set[Leaf] = set()
     for leaf in sorted(schema.leaves, key=lambda leaf: len(leaf.path[0])):  # Twins come later.
         if split(leaf) and leaf not in twins:
             twin = schema.twin(leaf)

@@ -11,9 +11,9 @@ import numpy as np
 from shmreplay.batch import Batch, Odds
 from shmreplay.context import Context, address_of, fill
 from shmreplay.kernels import tables
-from shmreplay.kernels.raw import CACHE_LINE, CHUNK
-from shmreplay.memory.layout import align
-from shmreplay.schema import Schema, nest
+from shmreplay.kernels.raw import CACHE_LINE
+from shmreplay.memory.layout import align, stored_bytes
+from shmreplay.schema import Leaf, Schema, nest
 from shmreplay.values import squeezed
 
 Allocate = Callable[[int], np.ndarray]
@@ -80,7 +80,7 @@ class Plan:
         self.weights_index = len(leaves)
         self.weights_offset = self._cut(shape[:1] if kind == WINDOWS else shape, np.float32)
         if kind == RETURNS:
-            self._plan_returns(schema)
+            self._plan_returns(schema, context.store.layout.offsets)
         elif kind == WINDOWS:
             self._cut(shape, np.bool_)
             self.first_offset = self._cut(shape, np.bool_)
@@ -119,7 +119,7 @@ class Plan:
         self.nbytes = align(offset + math.prod(shape) * dtype.itemsize, CACHE_LINE)
         return offset
 
-    def _plan_returns(self, schema: Schema) -> None:
+    def _plan_returns(self, schema: Schema, offsets: dict[Leaf, int]) -> None:
         reward, flag = schema.reward, schema.terminated
         if not reward or not schema.flags:
             raise ValueError(
@@ -130,7 +130,8 @@ class Plan:
         if flag and (agents := squeezed(flag.field.shape)):
             by_agent = squeezed(reward.field.shape)[: len(agents)] == agents
             per_flag = reward.size // flag.size if by_agent else 0
-        self._sums = np.empty(min(math.prod(self.shape), CHUNK) * reward.size)
+        self._sums = np.empty(reward.size)
+        from_last = [reward, *filter(schema.from_last_step, schema.leaves)]
         fill(
             self._record,
             0,
@@ -138,4 +139,6 @@ class Plan:
             steps=self._cut(self.shape, np.int64),
             rewards_per_flag=per_flag,
             sums=address_of(self._sums),
+            step_bytes=offsets[reward] + reward.nbytes,
+            last_bytes=max(offsets[leaf] + stored_bytes(leaf) for leaf in from_last),
         )
