@@ -33,7 +33,7 @@ def info(name: str, directory: names.Directory, as_json: bool) -> None:
     is_block = os.path.lexists(os.path.join(names.resolve(directory), names.PREFIX + name))
     if os.sep in name or (not is_block and os.path.isfile(name)):
         stats = checkpoint.describe(name)
-        schema = Schema.from_json(stats["fields"])
+        schema = Schema(stats.pop("fields"))
     else:
         with ReplayBuffer._observe(name, directory) as buffer:
             stats, schema = buffer.stats(), Schema(buffer.fields)

@@ -1,5 +1,6 @@
 """The picture of `show`: sampled frames above, histograms of the stored rows below."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -20,6 +21,7 @@ _MAX_FIELDS = 3
 _MAX_PLANES = 6
 _HISTOGRAM_VALUES = 100_000
 _BINS = 50
+_ATTEMPTS = 3
 _COLOUR = "#3b6ea5"
 
 # Inches.
@@ -58,11 +60,14 @@ def draw(buffer: ReplayBuffer, rows: int) -> Figure:
 
 
 def _sample(buffer: ReplayBuffer, rows: int, leaves: list[Leaf]) -> Batch:
+    """Rows picked evenly at random. `sample` would count them, and wait for a rate limit."""
     keys = {leaf.path[0] for leaf in leaves}
-    try:
-        return buffer.sample(rows, replace=False, keys=keys)
-    except EmptyError:  # Few rows, or few with a priority above 0.
-        return buffer.latest(rows, keys=keys)
+    for _ in range(_ATTEMPTS):
+        ids = buffer.ids()
+        chosen = np.random.default_rng().choice(ids, min(rows, len(ids)), replace=False)
+        with contextlib.suppress(KeyError):  # A writer got there first.
+            return buffer.get(np.sort(chosen), keys=keys)
+    return buffer.latest(rows, keys=keys)
 
 
 def _values(batch: Any, leaf: Leaf) -> np.ndarray:

@@ -69,7 +69,7 @@ def print_details(title: str, stats: dict[str, Any], schema: Schema) -> None:
     facts.show_header = False
     facts.add_row("name", printable(title))
     for key, value in stats.items():
-        if key not in ("name", "fields"):
+        if key != "name":
             facts.add_row(key, _fact(key, value, stats))
     fields = new_table("FIELD", "SHAPE", "DTYPE", "FRAMES")
     for leaf in schema.leaves:
