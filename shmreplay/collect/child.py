@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from typing import Any
@@ -13,6 +14,7 @@ from shmreplay.collect.job import Job
 from shmreplay.collect.mailbox import Mailbox
 
 MAX_BACKLOG = 32 << 20
+_RETRY_AFTER = 0.01
 
 # What a collector tells its supervisor, each with a detail.
 STARTED = "started"
@@ -65,15 +67,27 @@ class _Stop:
             signal.signal(number, self._handle)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         os.register_at_fork(after_in_child=self._uninstall)
+        self._show_unraisable, sys.unraisablehook = sys.unraisablehook, self._retry_if_swallowed
 
     def _uninstall(self) -> None:
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL)
 
+    def _retry_if_swallowed(self, unraisable: Any) -> None:
+        """Python drops what is raised in a finalizer or a callback from C, as Numba makes them."""
+        if self.exit is None or unraisable.exc_value is not self.exit:
+            return self._show_unraisable(unraisable)
+        retry = threading.Timer(_RETRY_AFTER, self._ask_again)
+        retry.daemon = True
+        retry.start()
+
+    def _ask_again(self) -> None:
+        self.exit = None
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
     def _handle(self, number: int, frame: object) -> None:
-        if self.armed:
-            self.armed = False
+        if self.armed and self.exit is None:
             self.exit = SystemExit(128 + number)
             raise self.exit
 

@@ -19,73 +19,83 @@ DISABLED = "Disabled"
 
 
 class Outcome(NamedTuple):
-    """What one step gave. Observations are snapshots; masks have one entry per env that answered."""
+    """What one step gave. A mask has one entry per env that answered; `None` is an empty one."""
 
     obs: Any  # What the next action answers.
     next_obs: Any
     reward: Any
     terminated: Any
     truncated: Any
-    ended: np.ndarray
-    was_reset: np.ndarray  # The env was reset in place of a step, so there is no transition.
+    ended: np.ndarray | None = None
+    was_reset: np.ndarray | None = None  # A reset took the step's place: there is no transition.
 
 
 class Reader:
     """Reads a single Gymnasium env, and is the base for the other kinds."""
 
+    answers_in_parts = False
+
     def __init__(self, num_envs: int, mode: str) -> None:
         self.num_envs = num_envs
         self._mode = mode
-        self._ended = np.zeros(num_envs, bool)
+        self._ended: np.ndarray | None = None
 
     def env_ids(self, info: Any) -> np.ndarray | None:
         """Which envs answered, or `None` for all of them in order."""
-        return None
+        return np.array(_column(info, "env_id")) if self.answers_in_parts else None
 
-    def chosen_for_reset(self, options: Any) -> np.ndarray | None:
+    def before_reset(self, options: Any) -> np.ndarray | None:
         """Which envs a reset with these options resets, or `None` for all."""
         return None
 
     def after_reset(self, obs: Any, info: Any, chosen: np.ndarray | None) -> Any:
-        """Note a reset, and return a snapshot of its observation."""
-        self._ended[slice(None) if chosen is None else chosen] = False
-        return nested.snapshot(obs)
+        """Note a reset, and return its observation."""
+        if chosen is None or self._ended is None:
+            self._ended = None
+        else:
+            self._ended[chosen] = False
+        return obs
 
     def before_step(self, action: Any) -> Any:
-        """Check that a step is due, and return a snapshot of its action."""
-        if self._mode == DISABLED and self._ended.any():
-            which = f" of envs {np.flatnonzero(self._ended).tolist()}" if self.num_envs > 1 else ""
-            raise RuntimeError(
-                f"the episode{which} has ended and the env does not reset itself. "
-                "Call the recorder's reset() before the next step."
-            )
-        return nested.snapshot(action)
+        """Check that a step is due, and return the action to store."""
+        return action
 
     def after_step(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> Outcome:
-        obs = next_obs = nested.snapshot(obs)
-        ended = np.logical_or(to_array(terminated), to_array(truncated)).reshape(-1)
-        was_reset = self._note_resets(ended, info)
-        if self._mode == SAME_STEP:
-            if was_reset.any():
-                next_obs = nested.snapshot(obs)
-                final_obs = _column(info, "final_obs")
-                for index in np.flatnonzero(was_reset):
-                    nested.put(next_obs, index, final_obs[index])
-            was_reset = np.zeros_like(ended)
-        return Outcome(obs, next_obs, reward, terminated, truncated, ended, was_reset)
+        if type(obs) is not np.ndarray:
+            obs = nested.snapshot(obs)  # For its keys.
+        ended = np.logical_or(to_array(terminated), to_array(truncated))
+        if self._ended is None and not (np.count_nonzero(ended) or self.answers_in_parts):
+            return Outcome(obs, obs, reward, terminated, truncated)
+        ended = ended.reshape(-1)
+        was_reset = self._find_resets(ended, info)
+        self._ended = ended if ended.any() else None
+        next_obs = obs
+        if was_reset is not None and self._mode == SAME_STEP:
+            next_obs = nested.snapshot(obs)
+            for index in np.flatnonzero(was_reset):
+                nested.put(next_obs, index, _column(info, "final_obs")[index])
+        dropped = was_reset if self._mode == NEXT_STEP else None
+        return Outcome(obs, next_obs, reward, terminated, truncated, self._ended, dropped)
 
-    def _note_resets(self, ended: np.ndarray, info: Any) -> np.ndarray:
+    def _find_resets(self, ended: np.ndarray, info: Any) -> np.ndarray | None:
         """Which of the envs that answered were reset during this step."""
-        ended_before, self._ended = self._ended, ended
-        return ended if self._mode == SAME_STEP else ended_before
+        return ended if self._mode == SAME_STEP else self._ended
 
 
 class _VectorReader(Reader):
-    def chosen_for_reset(self, options: Any) -> np.ndarray | None:
+    def before_reset(self, options: Any) -> np.ndarray | None:
         mask = options.get("reset_mask") if isinstance(options, Mapping) else None
         return None if mask is None else np.flatnonzero(to_array(mask))
+
+    def before_step(self, action: Any) -> Any:
+        if self._ended is not None and self._mode == DISABLED and self._ended.any():
+            raise RuntimeError(
+                f"the episodes of envs {np.flatnonzero(self._ended).tolist()} have ended, and "
+                "autoreset is disabled. Call the recorder's reset(options={'reset_mask': ...})."
+            )
+        return action
 
 
 class _AtariReader(_VectorReader):
@@ -96,23 +106,30 @@ class _AtariReader(_VectorReader):
 
     def __init__(self, num_envs: int, mode: str, batch_size: int) -> None:
         super().__init__(num_envs, mode)
-        self._answers_in_part = batch_size < num_envs
+        self.answers_in_parts = batch_size < num_envs
         self._game_starts = np.zeros(num_envs, np.int64)
+        self._has_begun = False
 
-    def env_ids(self, info: Any) -> np.ndarray | None:
-        return np.array(_column(info, "env_id")) if self._answers_in_part else None
+    def before_reset(self, options: Any) -> np.ndarray | None:
+        if self.answers_in_parts and self._has_begun:
+            raise RuntimeError(
+                "an ALE env with batch_size < num_envs can be reset only once: later it would "
+                "pass off the steps still under way as resets. Make a new env and a new Recorder."
+            )
+        return super().before_reset(options)
 
     def after_reset(self, obs: Any, info: Any, chosen: np.ndarray | None) -> Any:
+        self._has_begun = True
         self._new_games(info)
         return super().after_reset(obs, info, chosen)
 
-    def _note_resets(self, ended: np.ndarray, info: Any) -> np.ndarray:
+    def _find_resets(self, ended: np.ndarray, info: Any) -> np.ndarray:
         new_games = self._new_games(info)
         # An env's first answer may be a new game too, but comes with no final observation.
         return new_games & ended if self._mode == SAME_STEP else new_games
 
     def _new_games(self, info: Any) -> np.ndarray:
-        envs = self.env_ids(info) if self._answers_in_part else slice(None)
+        envs = self.env_ids(info) if self.answers_in_parts else slice(None)
         frames = to_array(_column(info, "frame_number"))
         starts = frames - to_array(_column(info, "episode_frame_number"))
         changed = starts != self._game_starts[envs]

@@ -1,16 +1,14 @@
 """`Recorder`: steps an env and stores its real transitions."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmreplay.buffer import ReplayBuffer
 from shmreplay.collect import nested
 from shmreplay.collect.envs import Outcome, reader_for
 from shmreplay.errors import SchemaError
 from shmreplay.schema import Field
-
-if TYPE_CHECKING:
-    from shmreplay.buffer import ReplayBuffer
 
 # The fields that an env's answer fills, and the part of an `Outcome` that each holds.
 _ANSWERS = {
@@ -38,14 +36,17 @@ class Recorder:
     `step`. `ids` holds the last step's ids, one per env, with -1 where no row was stored.
     """
 
-    def __init__(self, buffer: "ReplayBuffer", env: Any) -> None:
+    def __init__(self, buffer: ReplayBuffer, env: Any) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"Recorder takes a buffer and then an env, got {buffer!r} first")
         self._env = env
         self._reader = reader_for(env)
         self._writer = buffer.writer(self._reader.num_envs, autoreset=None)
         self._fields = fields = buffer.fields
-        self._answers = {name: part for name, part in _ANSWERS.items() if name in fields}
+        parts = {name: part for name, part in _ANSWERS.items() if name in fields}
+        self._answers = [(name, Outcome._fields.index(part)) for name, part in parts.items()]
         self._extra = fields.keys() - {"obs", "action", *_ANSWERS}
-        self._stores_ends = {"terminated", "truncated"} <= set(self._answers.values())
+        self._stores_ends = {"terminated", "truncated"} <= set(parts.values())
         self._obs: Any = None
         # For envs that answer in parts: which came last, and each one's request and place in it.
         self._env_ids: np.ndarray | None = None
@@ -54,13 +55,13 @@ class Recorder:
         self.ids = np.full(self._reader.num_envs, -1, np.int64)
 
     def reset(self, **kwargs: Any) -> Any:
-        """Reset the env, end the open episodes of the envs that it resets, and return its result."""
-        chosen = self._reader.chosen_for_reset(kwargs.get("options"))  # The env removes the mask.
+        """Return the env's `reset`, and end the open episodes of the envs that it resets."""
+        if self._sent is not None:
+            raise _unanswered()
+        chosen = self._reader.before_reset(kwargs.get("options"))  # The env removes the mask.
         result = obs, info = self._env.reset(**kwargs)
-        self._obs = self._reader.after_reset(obs, info, chosen)
+        self._obs = nested.snapshot(self._reader.after_reset(obs, info, chosen))
         self._env_ids = self._reader.env_ids(info)
-        self._waiting.clear()
-        self._sent = None
         self._writer.end_episode(chosen)
         return result
 
@@ -90,7 +91,7 @@ class Recorder:
         if self._obs is None:
             raise RuntimeError("call the recorder's reset() before its first step")
         if self._sent is not None:
-            raise RuntimeError("the last send() has not been answered; call recv() first")
+            raise _unanswered()
         if extra_fields.keys() != self._extra:
             raise SchemaError(
                 f"a step needs the buffer's other fields as keywords, {sorted(self._extra)}, but "
@@ -101,40 +102,43 @@ class Recorder:
         if "obs" in self._fields:
             values["obs"] = self._obs
         if "action" in self._fields:
-            values["action"] = action
+            values["action"] = nested.snapshot(action)
         return _Request(values, None if priority is None else nested.snapshot(priority))
 
     def _record(self, request: _Request, result: tuple[Any, ...]) -> None:
-        # The env has moved on, so follow it first: a refused row must not spoil the next one.
         outcome = self._reader.after_step(*result)
-        self._obs = outcome.obs
-        asked, self._env_ids = self._env_ids, self._reader.env_ids(result[-1])
-        answers = {name: getattr(outcome, part) for name, part in self._answers.items()}
         try:
-            if asked is None and not np.count_nonzero(outcome.was_reset):
-                self.ids = self._writer.add(request.values | answers, priority=request.priority)
+            if outcome.was_reset is None and self._env_ids is None:
+                rows, priority = request
+                for name, part in self._answers:
+                    rows[name] = outcome[part]
+                self.ids = self._writer.add(rows, priority=priority)
             else:
-                self._add_some(request, asked, answers, outcome)
+                self._add_some(request, outcome, result[-1])
         except BaseException:
-            self.ids = np.full(len(outcome.ended), -1, np.int64)
+            self.ids = np.full(len(self._answering()), -1, np.int64)
             self._writer.end_episode(self._env_ids)
             raise
-        if not self._stores_ends and outcome.ended.any():
+        finally:
+            # The env has moved on even if its rows were refused. Waiting requests keep their obs.
+            self._obs = nested.renew(None if self._waiting else self._obs, outcome.obs)
+        if outcome.ended is not None and not self._stores_ends:
             self._writer.end_episode(self._answering()[outcome.ended])
 
     def _answering(self) -> np.ndarray:
         return np.arange(self._reader.num_envs) if self._env_ids is None else self._env_ids
 
-    def _add_some(
-        self, request: _Request, asked: np.ndarray | None, answers: dict[str, Any], outcome: Outcome
-    ) -> None:
+    def _add_some(self, request: _Request, outcome: Outcome, info: Any) -> None:
+        asked, self._env_ids = self._env_ids, self._reader.env_ids(info)
         env_ids = self._answering()
         count = len(env_ids)
+        real = np.ones(count, bool) if outcome.was_reset is None else ~outcome.was_reset
         if asked is None:
-            stepped = np.flatnonzero(~outcome.was_reset)
+            stepped = np.flatnonzero(real)
             groups = [(request, stepped, stepped)] if len(stepped) else []
         else:
-            groups = self._pair_up(request, asked, outcome.was_reset)
+            groups = self._pair_up(request, asked, real)
+        answers = {name: outcome[part] for name, part in self._answers}
         ids = np.full(count, -1, np.int64)
         for (values, priority), places_asked, places in groups:
             rows = self._pick(values, count, places_asked) | self._pick(answers, count, places)
@@ -144,14 +148,14 @@ class Recorder:
         self.ids = ids
 
     def _pair_up(
-        self, request: _Request, asked: np.ndarray, was_reset: np.ndarray
+        self, request: _Request, asked: np.ndarray, real: np.ndarray
     ) -> list[tuple[_Request, np.ndarray, np.ndarray]]:
         """Group the envs that answered by their request, with their places in it and the answer."""
         self._waiting |= {env: (request, place) for place, env in enumerate(asked.tolist())}
         groups: dict[int, tuple[_Request, list[int], list[int]]] = {}
         for place, env in enumerate(self._answering().tolist()):
             # An env's first answer after a reset follows no request.
-            if (waiting := self._waiting.pop(env, None)) and not was_reset[place]:
+            if (waiting := self._waiting.pop(env, None)) and real[place]:
                 _, places_asked, places = groups.setdefault(id(waiting[0]), (waiting[0], [], []))
                 places_asked.append(waiting[1])
                 places.append(place)
@@ -162,3 +166,7 @@ class Recorder:
             name: nested.pick(self._fields[name], value, count, places, name)
             for name, value in values.items()
         }
+
+
+def _unanswered() -> RuntimeError:
+    return RuntimeError("the last send() has not been answered; call recv() first")

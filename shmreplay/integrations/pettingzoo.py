@@ -16,8 +16,6 @@ from shmreplay import checks
 from shmreplay.collect import envs, nested, spaces
 from shmreplay.errors import SchemaError
 
-__all__: list[str] = []
-
 
 def agent_fields(env: Any, stack: int | None, axis: int) -> dict[str, Any]:
     """What `fields_for` gives for a parallel env."""
@@ -51,18 +49,19 @@ class AgentReader(envs.Reader):
         self._terminated = self._truncated.copy()
 
     def after_reset(self, obs: Any, info: Any, chosen: np.ndarray | None) -> Any:
-        self._ended[:] = self._terminated[:] = self._truncated[:] = False
+        self._terminated[:] = self._truncated[:] = False
         self._obs = self._no_obs | self._of_agents(obs)
         return self._obs
 
     def before_step(self, action: Any) -> Any:
         present = self._env.agents
-        if not self._ended[0] and not (isinstance(action, Mapping) and action.keys() >= {*present}):
+        if not present:
+            raise RuntimeError("every agent has left. Call the recorder's reset() before a step.")
+        if not (isinstance(action, Mapping) and action.keys() >= {*present}):
             raise SchemaError(
                 f"the action must be a dict with an entry for each of {present}, got {action!r}"
             )
-        given = {agent: action[agent] for agent in present if agent in action}
-        return self._no_action | super().before_step(given)
+        return self._no_action | {str(agent): action[agent] for agent in present}
 
     def after_step(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
@@ -75,9 +74,8 @@ class AgentReader(envs.Reader):
             elif not self._truncated[index]:
                 self._terminated[index] = True
         rewards = np.hstack([reward.get(agent, 0.0) for agent in self._agents])
-        self._ended[0] = not self._env.agents
-        flags = (self._terminated, self._truncated)
-        return envs.Outcome(self._obs, self._obs, rewards, *flags, self._ended, np.zeros(1, bool))
+        ended = None if self._env.agents else np.ones(1, bool)
+        return envs.Outcome(self._obs, self._obs, rewards, self._terminated, self._truncated, ended)
 
     def _of_agents(self, obs: Mapping[Any, Any]) -> dict[str, Any]:
         """A snapshot without the entries that belong to no agent, which PettingZoo allows."""

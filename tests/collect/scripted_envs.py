@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 
 class Counter(gym.Env):
-    """Shows 0, 1, 2, ... and begins each later episode at the next hundred, always in one array.
+    """Shows 0, 1, 2, ... and begins each later episode at the next hundred.
 
     Episodes of even length terminate and the others are truncated.
     """
@@ -23,13 +23,13 @@ class Counter(gym.Env):
     def reset(self, *, seed=None, options=None):
         episode, self._length = next(self._episodes)
         self._obs[0] = 100 * episode
-        return self._obs, {}
+        return self._obs.copy(), {}
 
     def step(self, action):
         self._obs += 1
         over = bool(self._obs[0] % 100 == self._length)
         even = self._length % 2 == 0
-        return self._obs, float(action), over and even, over and not even, {}
+        return self._obs.copy(), float(action), over and even, over and not even, {}
 
 
 class Logged(gym.Wrapper):

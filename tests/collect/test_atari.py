@@ -145,3 +145,23 @@ def test_every_sampled_stack_is_what_the_env_returned_while_writers_wrap_the_rin
             reports += (new := collectors.reports())
             streams |= {report["stream"] for report in new}
     reports += collectors.reports()
+
+    returned = {report["row"]: report for report in reports if report["row"] >= 0}
+    by_stream = defaultdict(list)
+    for row in sorted(returned):
+        by_stream[returned[row]["stream"]].append(row)
+    following = {row: rows[at:] for rows in by_stream.values() for at, row in enumerate(rows)}
+    # A collector that is stopped between a step and its report leaves that step's rows unknown.
+    unknown = set()
+    for batch in batches:
+        for at, row in enumerate(batch.ids):
+            window = following.get(row, [])[: batch.steps[at]]
+            if len(window) < batch.steps[at]:
+                unknown.add(row)
+                continue
+            first, last = (zlib.decompress(returned[window[end]]["stacks"]) for end in (0, -1))
+            assert batch["obs"][at].tobytes() == first[: len(first) // 2]
+            assert batch["next_obs"][at].tobytes() == last[len(last) // 2 :]
+    assert len(unknown) <= 3 * len(streams)
+    stats = buffer.stats()
+    assert stats["added"] > 4 * capacity and stats["episodes"] >= 4 and stats["breaks"] == 0

@@ -163,12 +163,20 @@ def test_a_single_env_is_never_reset_for_you(record):
     obs, *rest = recorder.step(7)
     assert (obs, rest) == (2, [7.0, True, False, {}])
 
-    with pytest.raises(RuntimeError, match=r"has ended.*reset\(\)"):
-        recorder.step(0)
     assert recorder.reset() == (100, {})
     recorder.step(9)
 
     assert_holds_the_logs(buffer, [buffer.ids()], [env.log])
+
+
+def test_a_single_env_may_play_on_after_a_flag_as_it_does_after_a_lost_life(record):
+    buffer, recorder = record(Counter(2))
+
+    for _ in range(4):
+        recorder.step(0)
+
+    assert pairs(buffer, buffer.ids()) == [(0, 1), (1, 2), (2, 3), (3, 4)]
+    assert buffer.sample_starts()["obs"][:, 0].tolist() == [0, 2]
 
 
 def test_a_single_env_that_resets_itself_loses_its_reset_step(record):
@@ -178,7 +186,7 @@ def test_a_single_env_that_resets_itself_loses_its_reset_step(record):
     for action in range(10):
         recorder.step(action)
 
-    assert len(buffer) == 8
+    assert len(buffer) == 7  # Three of the ten steps follow an end.
     assert_holds_the_logs(buffer, [buffer.ids()], [env.log])
 
 
@@ -276,15 +284,25 @@ def test_what_the_caller_or_env_changes_in_place_is_stored_as_it_was(record):
     assert buffer.latest()["action"] == 7
 
 
+class Tensors(gym.vector.VectorWrapper):
+    def reset(self, **kwargs):
+        obs, info = self.env.reset(**kwargs)
+        return torch.as_tensor(obs), info
+
+    def step(self, actions):
+        *arrays, info = self.env.step(actions.numpy())
+        return *map(torch.as_tensor, arrays), info
+
+
 @pytest.mark.parametrize(
     ("wrapper", "action"),
-    [("DictInfoToList", np.array([3, 4])), ("NumpyToTorch", torch.tensor([3, 4]))],
+    [(gym.wrappers.vector.DictInfoToList, np.array([3, 4])), (Tensors, torch.tensor([3, 4]))],
 )
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 def test_wrappers_that_change_the_form_of_a_result(record, wrapper, action, mode):
     makers = [lambda n=n: Logged(Counter(n)) for n in (2, 3)]
     env = SyncVectorEnv(makers, autoreset_mode=mode)
-    buffer, recorder = record(getattr(gym.wrappers.vector, wrapper)(env))
+    buffer, recorder = record(wrapper(env))
 
     ids = play(recorder, env, [action] * 8)
 
