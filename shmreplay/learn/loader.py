@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shmreplay import checks, waiting
@@ -101,6 +101,8 @@ def _numbered_draw(
         raise TypeError(
             f"Loader passes its other arguments to {method.__name__}(), which {error}"
         ) from None
+    if isinstance(sampling.get("keys"), Iterator):  # The first draw would use it up.
+        sampling["keys"] = tuple(sampling["keys"])
     beta = sampling.get("beta")
     if callable(beta):
         return lambda number: method(batch_size, **{**sampling, "beta": beta(number)})

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmreplay.batch import Batch
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.schema import NEXT, Path, Schema, nest
 
 if TYPE_CHECKING:
-    from shmreplay.batch import Batch
     from shmreplay.buffer import ReplayBuffer
 
 VALUES_PER_CHUNK = 2**20
@@ -73,6 +73,11 @@ class Scaler:
 
     def __call__(self, batch: Batch) -> Batch:
         """Return a batch with the field and its `next_` twin scaled. Padding stays zero."""
+        if not isinstance(batch, Batch):
+            raise TypeError(
+                f"a Scaler is called with a Batch, got {type(batch).__name__}. "
+                "For a field's own values use transform()."
+            )
         names = [name for name in (self._field, NEXT + self._field) if name in batch]
         if not names:
             raise SchemaError(f"this Scaler is for {self._field!r}; the batch has {list(batch)}")

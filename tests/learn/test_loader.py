@@ -75,6 +75,11 @@ def test_sampling_arguments_reach_sample(buffer):
     np.testing.assert_array_equal(batch.discount, expected.discount)
 
 
+def test_keys_given_as_an_iterator_hold_for_every_batch(buffer):
+    with sr.Loader(buffer, 4, keys=iter(["reward"])) as loader:
+        assert [list(next(loader)) for _ in range(2)] == [["reward"]] * 2
+
+
 def test_length_gives_sequences(buffer):
     with sr.Loader(buffer, 64, device="cpu", length=6, burn_in=2) as loader:
         batch = next(loader)
@@ -193,6 +198,34 @@ def test_close_ends_a_rate_limit_wait(starved):
     loader = sr.Loader(starved, 4, beta=then(lambda: loader.close()))
 
     with pytest.raises(sr.ClosedError):
+        next(loader)
+
+
+def test_close_returns_while_a_prefetch_waits_for_writers():
+    with numbered_buffer(10, rate_limit=sr.RateLimit(1, min_size=10, slack=1)) as buffer:
+        second_draw = threading.Event()
+
+        def beta(number):
+            if number == 1:
+                second_draw.set()
+            return 0.4
+
+        loader = sr.Loader(buffer, 8, beta=beta)
+        next(loader)
+        assert second_draw.wait(PATIENCE)
+
+        loader.close()
+
+        assert not loader._prefetcher._thread.is_alive()
+        assert buffer.stats()["sampled"] == 8
+
+
+def test_rate_limit_timeout_surfaces_in_the_caller():
+    with (
+        numbered_buffer(rate_limit=sr.RateLimit(1, timeout=0.01)) as buffer,
+        sr.Loader(buffer, 4) as loader,
+        pytest.raises(TimeoutError, match="writers"),
+    ):
         next(loader)
 
 

@@ -106,19 +106,7 @@ def test_transform_and_its_inverse_keep_the_kind_of_array(kind, dtype, result):
     assert scaler.inverse_transform(scaled).tolist() == x.tolist() == [[[8, 28]]]
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "meta",
-        pytest.param(
-            "cuda",
-            marks=[
-                pytest.mark.cuda,
-                pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU"),
-            ],
-        ),
-    ],
-)
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_tensor_stays_on_its_device(device):
     x = torch.ones(3, 2, dtype=torch.bfloat16, device=device)
 
@@ -192,6 +180,11 @@ def test_bad_statistics_are_refused(mean, std, words):
 def test_value_of_another_shape_is_refused(x):
     with pytest.raises(sr.SchemaError, match="'obs'"):
         sr.Scaler([0, 0], [1, 1]).transform(x)
+
+
+def test_calling_it_with_an_array_points_to_transform():
+    with pytest.raises(TypeError, match=r"transform\(\)"):
+        sr.Scaler(0, 1)(np.ones(3))
 
 
 def test_empty_buffer_unknown_field_and_infinite_data_are_refused():

@@ -1,6 +1,7 @@
 """The pinned-slab protocol, against streams that lag and, where there is one, a real GPU."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -124,6 +125,44 @@ def test_slabs_grow_for_longer_episodes_while_copies_are_in_flight(gpu):
         np.testing.assert_array_equal(batch.mask, batch.ids >= 0)
 
 
+def test_stacks_arrive_whole_while_a_writer_laps_the_ring(gpu, make_buffer):
+    frames = {"camera": sr.Frames((4, 32), "int32", stack=4)}
+    fields = {"obs": frames, "next_obs": frames, "reward": sr.Field(), "done": sr.Field((), bool)}
+    buffer = make_buffer(256, fields, priority=sr.Proportional())
+    stop = threading.Event()
+
+    def stacks(steps):
+        return (steps[:, None, None] + np.arange(4)[:, None]).repeat(32, axis=2)
+
+    def write():
+        for start in itertools.count(0, 16):
+            steps = np.arange(start, start + 16)
+            obs, next_obs = ({"camera": stacks(steps + ahead)} for ahead in (0, 1))
+            buffer.extend(obs=obs, next_obs=next_obs, reward=np.ones(16), done=np.zeros(16))
+            if stop.is_set():
+                return
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        buffer.wait(200, timeout=60)
+        with sr.Loader(buffer, 64, n_step=3, gamma=1.0) as loader:
+            held = [next(loader)]
+            while len(held) < BATCHES or held[-1].ids.min() < held[0].ids.max() + 4 * 256:
+                assert writer.is_alive()
+                held.append(next(loader))
+    finally:
+        stop.set()
+        writer.join(60)
+    gpu.current_stream().run()
+
+    for batch in held:
+        steps = batch.steps.numpy()
+        np.testing.assert_array_equal(batch["obs"]["camera"], stacks(batch.ids))
+        np.testing.assert_array_equal(batch["next_obs"]["camera"], stacks(batch.ids + steps))
+        np.testing.assert_array_equal(batch["reward"], steps)
+
+
 def test_callers_own_draws_do_not_land_in_the_slabs(gpu, buffer):
     with sr.Loader(buffer, 32) as loader:
         next(loader)
@@ -176,7 +215,6 @@ def test_editing_one_field_does_not_break_backward_through_another(gpu, buffer, 
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 class TestOnARealGpu:
     def test_every_dtype_arrives_bit_for_bit(self):
         assert_every_dtype_arrives("cuda", torch.cuda.synchronize)
