@@ -124,7 +124,7 @@ def _draw_frames(
     panel.suptitle(title, x=0.005, ha="left", fontsize=10, parse_math=False)
     grid = panel.subplots(len(planes), max(len(captions), 1), squeeze=False)
     for cell in grid.flat:
-        cell.set_axis_off()
+        cell.set(xticks=[], yticks=[])  # The border stays, or a white edge would vanish.
     for cells, images in zip(grid, _unit_range(np.stack(planes)), strict=True):
         for cell, image in zip(cells, images, strict=False):
             cell.imshow(image, cmap="gray", vmin=0, vmax=1)

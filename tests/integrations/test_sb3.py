@@ -1,0 +1,306 @@
+import copy
+import os
+import pickle
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common import buffers
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+import shmreplay as sr
+from shmreplay.integrations.sb3 import SharedReplayBuffer
+
+BOX = spaces.Box(-1, 1, (3,))
+NESTED = spaces.Dict(
+    image=spaces.Box(0, 9, (2, 4, 4), np.uint8), cell=spaces.Discrete(5), vector=BOX
+)
+PARTS = ("observations", "actions", "next_observations", "dones", "rewards", "discounts")
+
+
+class Random(gym.Env):
+    """Draws from its spaces. Episodes end at random, or after five steps, or both at once."""
+
+    def __init__(self, observation_space=BOX, action_space=BOX):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = copy.deepcopy(action_space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self._steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self._steps += 1
+        reward, terminated = self.np_random.normal(0, 9), self.np_random.random() < 0.2
+        return self.observation_space.sample(), reward, terminated, self._steps == 5, {}
+
+
+def envs(count=3, observation_space=BOX, action_space=BOX):
+    return make_vec_env(lambda: Random(observation_space, action_space), count, seed=0)
+
+
+def model_on(env, algorithm=SAC, buffer_size=50, learning_starts=10_000, **options):
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
+    return algorithm(
+        policy,
+        env,
+        buffer_size=buffer_size,
+        learning_starts=learning_starts,
+        batch_size=8,
+        policy_kwargs={"net_arch": [4]},
+        replay_buffer_class=SharedReplayBuffer,
+        replay_buffer_kwargs=options,
+        seed=0,
+        device="cpu",
+    )
+
+
+def mirror(model, kind, **options):
+    """One of Stable-Baselines3's own buffers, which is fed every step that the model stores."""
+    where = (model.observation_space, model.action_space, "cpu", model.n_envs)
+    theirs, add = kind(model.buffer_size, *where, **options), model.replay_buffer.add
+
+    def add_to_both(*step):
+        add(*step)
+        theirs.add(*step)
+        assert model.replay_buffer.size() == theirs.size()
+
+    model.replay_buffer.add = add_to_both
+    return theirs
+
+
+def transitions(buffer, env=None):
+    """Every distinct transition, in the order of their bytes, from draws that miss none."""
+    np.random.seed(0)
+    samples, columns = buffer.sample(2000, env), {}
+    for name in PARTS:
+        part = getattr(samples, name)
+        for key, tensor in sorted(part.items()) if isinstance(part, dict) else [("", part)]:
+            if tensor is not None:
+                columns[name, key] = tensor.numpy()
+    rows = np.hstack([column.reshape(2000, -1) for column in columns.values()])
+    _, firsts = np.unique(rows, axis=0, return_index=True)
+    return {key: column[firsts] for key, column in columns.items()}
+
+
+def assert_same_transitions(ours, theirs, env=None, tolerance=0):
+    ours, theirs = transitions(ours, env), transitions(theirs, env)
+    assert ours.keys() == theirs.keys()
+    for key, expected in theirs.items():
+        assert (ours[key].shape, ours[key].dtype) == (expected.shape, expected.dtype), key
+        np.testing.assert_allclose(ours[key], expected, tolerance, tolerance, err_msg=str(key))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "count", "observations", "actions"),
+    [
+        (DQN, 1, BOX, spaces.Discrete(3)),
+        (DQN, 3, spaces.Discrete(9), spaces.Discrete(3)),
+        (DQN, 3, spaces.MultiDiscrete([4, 5]), spaces.Discrete(3)),
+        (DQN, 1, spaces.MultiBinary((2, 3)), spaces.Discrete(3)),
+        (DQN, 3, NESTED, spaces.Discrete(3)),
+        (SAC, 3, spaces.Box(-1, 1, (2,), np.float64), spaces.Box(-2, 5, (2,), np.float64)),
+        (SAC, 1, NESTED, BOX),
+        (TD3, 3, BOX, spaces.Box(-2, 2, (1,))),
+    ],
+)
+def test_it_trains_and_holds_the_same_transitions_as_the_librarys_own_buffer(
+    algorithm, count, observations, actions
+):
+    model = model_on(envs(count, observations, actions), algorithm, learning_starts=66)
+    nested = observations is NESTED
+    theirs = mirror(model, buffers.DictReplayBuffer if nested else buffers.ReplayBuffer)
+    before = torch.nn.utils.parameters_to_vector(model.policy.parameters()).clone()
+
+    model.learn(78)
+
+    assert theirs.full and theirs.timeouts.any() and (theirs.dones > theirs.timeouts).any()
+    assert model.replay_buffer.buffer_size == theirs.buffer_size
+    assert_same_transitions(model.replay_buffer, theirs)
+    assert not torch.equal(torch.nn.utils.parameters_to_vector(model.policy.parameters()), before)
+
+
+@pytest.mark.parametrize("handle_timeouts", [True, False])
+@pytest.mark.parametrize("n_steps", [1, 3])
+@pytest.mark.parametrize("normalise", [None, {"clip_reward": 0.5}, {"norm_reward": False}])
+def test_returns_match_the_librarys_with_timeouts_n_steps_and_vec_normalize(
+    normalise, n_steps, handle_timeouts
+):
+    env = envs() if normalise is None else VecNormalize(envs(), **normalise)
+    options = {"handle_timeout_termination": handle_timeouts}
+    options |= {"n_steps": n_steps, "gamma": 0.9} if n_steps > 1 else {}
+    model = model_on(env, **options)
+    kind = buffers.NStepReplayBuffer if n_steps > 1 else buffers.ReplayBuffer
+    theirs = mirror(model, kind, **options)
+
+    model.learn(78)
+
+    assert_same_transitions(model.replay_buffer, theirs, model.get_vec_normalize_env(), 1e-5)
+
+
+def test_vec_normalize_scales_only_its_keys_of_a_dict():
+    env = VecNormalize(envs(3, NESTED), norm_obs_keys=["vector"])
+    model = model_on(env)
+    theirs = mirror(model, buffers.DictReplayBuffer)
+
+    model.learn(78)
+
+    assert_same_transitions(model.replay_buffer, theirs, env)
+
+
+def test_n_steps_work_with_dict_observations_which_the_librarys_buffer_refuses():
+    env = VecNormalize(envs(3, NESTED), norm_obs=False, clip_reward=np.inf)
+    model = model_on(env, n_steps=3, gamma=0.9, learning_starts=66).learn(78)
+    env.ret_rms.var = 1.0
+
+    plain, normalised = transitions(model.replay_buffer), transitions(model.replay_buffer, env)
+
+    assert plain["discounts", ""].min() == pytest.approx(0.9**3)
+    for key, expected in plain.items():
+        np.testing.assert_allclose(normalised[key], expected, atol=1e-5)
+
+
+def test_real_atari_stacks_are_the_same_and_stored_once():
+    ale_py = pytest.importorskip("ale_py")
+    gym.register_envs(ale_py)
+
+    def pong():
+        env = gym.make("ALE/Pong-v5", obs_type="grayscale", max_episode_steps=30)
+        space = spaces.Box(0, 255, (40, 40, 1), np.uint8)
+        return gym.wrappers.TransformObservation(env, lambda x: x[34:194:4, ::4, None], space)
+
+    env = VecFrameStack(make_vec_env(pong, 2, seed=0), 4)
+    model = DQN(
+        "CnnPolicy",
+        env,
+        buffer_size=2000,
+        learning_starts=130,
+        batch_size=4,
+        replay_buffer_class=SharedReplayBuffer,
+        replay_buffer_kwargs={"stack": 4},
+        seed=0,
+    )
+    theirs = mirror(model, buffers.ReplayBuffer)
+
+    model.learn(144)
+
+    buffer = model.replay_buffer.buffer
+    rows = buffer.latest()
+    np.testing.assert_array_equal(rows["obs"], np.concatenate(theirs.observations[:72]))
+    np.testing.assert_array_equal(rows["next_obs"], np.concatenate(theirs.next_observations[:72]))
+    assert (buffer.stats()["episodes"], buffer.stats()["breaks"]) == (4, 0)
+    assert buffer.nbytes < 2000 * 1.5 * 40 * 40
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_saved_buffer_holds_its_rows_and_training_goes_on(tmp_path, unique_name, in_file):
+    options = {"name": unique_name, "directory": tmp_path / "blocks" if in_file else None}
+    model = model_on(envs(3, NESTED), stack=2, spare=2, n_steps=2, gamma=0.9, **options).learn(30)
+    expected = transitions(model.replay_buffer)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "rows")
+    model.replay_buffer.buffer.close()
+
+    model = SAC.load(tmp_path / "model", envs(3, NESTED), device="cpu", learning_starts=0)
+    model.load_replay_buffer(tmp_path / "rows")
+
+    with model.replay_buffer.buffer as buffer:
+        assert (buffer.name, model.replay_buffer.size()) == (unique_name, 10)
+        np.testing.assert_equal(transitions(model.replay_buffer), expected)
+        model.learn(6, reset_num_timesteps=False)
+        assert model.replay_buffer.size() == 12
+        assert buffer.stats()["sampled"] > 2 * 2000
+    assert not in_file or not os.listdir(tmp_path / "blocks")
+
+
+def test_a_fixed_name_stops_neither_a_model_nor_its_rows_from_loading(tmp_path, unique_name):
+    model = model_on(envs(), name=unique_name).learn(30)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "rows")
+
+    second = SAC.load(tmp_path / "model")
+    with pytest.warns(UserWarning, match="is taken"):
+        second.load_replay_buffer(tmp_path / "rows")
+
+    assert second.replay_buffer.buffer.name != unique_name
+    assert_same_transitions(second.replay_buffer, model.replay_buffer)
+
+
+def test_an_unused_buffer_pickles():
+    assert pickle.loads(pickle.dumps(SharedReplayBuffer(10, BOX, BOX))).size() == 0
+
+
+def test_the_algorithm_trains_on_rows_from_a_separate_collector():
+    model = model_on(make_vec_env("CartPole-v1", 2, seed=0), DQN, 100, learning_starts=0).learn(8)
+    collector = f"""
+import gymnasium as gym, shmreplay as sr
+with sr.ReplayBuffer.attach({model.replay_buffer.buffer.name!r}) as buffer:
+    env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: 7)
+    recorder = sr.Recorder(buffer, env)
+    recorder.reset(seed=0)
+    for action in (0, 1) * 3:
+        recorder.step(action)
+"""
+    subprocess.run([sys.executable, "-c", collector], check=True, timeout=120)
+
+    model.learn(8, reset_num_timesteps=False)
+
+    assert model.replay_buffer.size() == (8 + 6 + 8) // 2
+    assert (transitions(model.replay_buffer)["rewards", ""] == 7).sum() == 6
+
+
+def test_the_algorithms_seed_fixes_the_draws():
+    def draws(seed):
+        model = SAC("MlpPolicy", envs(), 0, 99, replay_buffer_class=SharedReplayBuffer, seed=seed)
+        buffer = model.learn(99).replay_buffer.buffer
+        return buffer.sample(16).ids.tolist()
+
+    assert draws(1) == draws(1) != draws(2)
+
+
+def test_reset_drops_all_rows():
+    buffer = model_on(envs()).learn(30).replay_buffer
+
+    buffer.reset()
+
+    assert buffer.size() == 0
+    with pytest.raises(sr.EmptyError):
+        buffer.sample(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimize_memory_usage": True}, "Leave it off"),
+        ({"n_steps": 3}, "needs gamma"),
+        ({"n_steps": 0}, "n_steps must be"),
+        ({"gamma": 2}, "gamma must be"),
+        ({"stack": 4}, "does not split"),
+    ],
+)
+def test_bad_options_are_refused_at_construction(options, message):
+    with pytest.raises(ValueError, match=message):
+        SharedReplayBuffer(10, NESTED, BOX, **options)
+
+
+@pytest.mark.parametrize(
+    ("module", "library"),
+    [("sb3", "stable_baselines3"), ("torchrl", "tensordict"), ("minari", "minari")],
+)
+def test_an_integration_without_its_library_names_the_extra(monkeypatch, module, library):
+    for loaded in [name for name in sys.modules if name.startswith(f"{library}.")]:
+        monkeypatch.delitem(sys.modules, loaded)
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(sys.modules, f"shmreplay.integrations.{module}", raising=False)
+
+    with pytest.raises(ImportError, match=rf"shmreplay\[{module}\]"):
+        __import__(f"shmreplay.integrations.{module}")
