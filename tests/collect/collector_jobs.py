@@ -1,0 +1,67 @@
+"""Targets for collectors, in a module that is quick to import."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+PATIENCE = 90
+
+
+def idle(collector):
+    collector.report(pid=os.getpid(), restarts=collector.restarts)
+    time.sleep(PATIENCE)
+
+
+def fail(collector, delay):
+    if collector.index == 0:
+        time.sleep(delay)
+        raise ValueError("the env fell over")
+    time.sleep(PATIENCE)
+
+
+def die(collector):
+    collector.report(restarts=collector.restarts)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def start_family():
+    """A child process, one in a session of its own, and one that ignores SIGTERM."""
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
+    child.start()
+    detached = subprocess.Popen(["sleep", str(PATIENCE)], start_new_session=True)
+    deaf = subprocess.Popen(
+        ["sh", "-c", f"trap '' TERM; echo; exec sleep {PATIENCE}"], stdout=subprocess.PIPE
+    )
+    deaf.stdout.readline()
+    return [child.pid, detached.pid, deaf.pid]
+
+
+def raise_family(collector, folder):
+    try:
+        collector.report(pids=[os.getpid(), *start_family()])
+        time.sleep(PATIENCE)
+    finally:
+        Path(folder, f"finally-{collector.index}").touch()
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def wait_until(ready):
+    deadline = time.monotonic() + PATIENCE / 2
+    while not ready():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+def next_reports(collectors, count):
+    reports = []
+    wait_until(lambda: reports.extend(collectors.reports()) or len(reports) >= count)
+    return reports
