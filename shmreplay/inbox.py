@@ -63,7 +63,11 @@ class Inbox:
         if rest:
             count = len(first) if first.ndim > len(leaf.field.shape) else 1  # For the message.
         ids = np.empty(count, INT64)
-        self.write(listed, count, ids, self._stream, 0, NO_INTS, priority)
+        try:
+            self.write(listed, count, ids, self._stream, 0, NO_INTS, priority)
+        except values.ShapeError as error:
+            counted = f"The rows were counted from {leaf.label!r}, of shape {first.shape}."
+            raise SchemaError(f"{error} {counted}") from None
         return ids
 
     def end_episodes(self, streams: Streams | None = None, lanes: np.ndarray | None = None) -> None:

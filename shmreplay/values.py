@@ -15,6 +15,10 @@ NO_INTS, NO_FLOATS = np.empty(0, INT64), np.empty(0, FLOAT64)
 _EXACT_FLOATS = 2**53
 
 
+class ShapeError(SchemaError):
+    """A value has the wrong shape, or the wrong number of rows."""
+
+
 def flatten(fields: dict[str, Any], given: Any, values: list[Any], path: Path = ()) -> list[Any]:
     """Append the values of a nested row to `values`, in the order of the schema's leaves."""
     if type(given) is not dict:
@@ -90,7 +94,7 @@ def convert(leaf: Leaf, value: Any, rows: tuple[int, ...]) -> np.ndarray:
     if array.shape != shape and array.dtype.kind in "biuf" + "O" * array.ndim:
         if squeezed(array.shape) != squeezed(shape) and not (array.size == 0 and 0 in rows):
             each = f", which is {rows[0]} rows of {leaf.field.shape}" if rows else ""
-            raise SchemaError(
+            raise ShapeError(
                 f"field {leaf.label!r} expects shape {shape}{each}, got {array.shape}. "
                 "Nothing is broadcast or transposed; reshape the value."
             )

@@ -1,0 +1,213 @@
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from saved_buffers import CAPACITY, FIELDS, OPTIONS, assert_same, contents, play
+
+import shmreplay as sr
+from shmreplay.checkpoint import contents as members
+from shmreplay.memory.layout import HEAD
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def played(make_buffer):
+    return play(make_buffer(CAPACITY, FIELDS, **OPTIONS))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "buffer.npz"
+
+
+def reloaded(buffer, path, **options):
+    buffer.save(path)
+    return sr.ReplayBuffer.load(path, **options)
+
+
+@pytest.mark.parametrize("adds", [0, 3, 4, 6])
+@pytest.mark.parametrize("priority", [sr.Proportional(1, eps=0), sr.Rank()])
+def test_ring_at_any_fill_loads_takes_more_rows_and_saves_again(make_buffer, path, adds, priority):
+    buffer = make_buffer(4, {"x": sr.Field()}, priority=priority)
+    for x in range(adds):
+        buffer.add(x=x, priority=x + 1)
+
+    loaded = reloaded(buffer, path)
+    assert loaded.latest()["x"].tolist() == list(range(adds))[-4:]
+    assert loaded.add(x=adds, priority=adds + 1) == adds
+    again = reloaded(loaded, path)
+
+    kept = list(range(adds + 1))[-4:]
+    assert again.ids().tolist() == again.latest()["x"].tolist() == kept
+    assert again.priorities(kept).tolist() == [x + 1 for x in kept]
+    assert set(again.sample(2000)["x"]) == set(kept)
+
+
+@pytest.mark.parametrize("member_bytes", [1, 500, members.MEMBER_BYTES])
+def test_everything_comes_back_however_the_file_is_split(played, path, monkeypatch, member_bytes):
+    monkeypatch.setattr(members, "MEMBER_BYTES", member_bytes)
+    played.sample(7)
+
+    assert_same(reloaded(played, path), played)
+
+
+def test_version_1_checkpoint_loads(played):
+    assert_same(sr.ReplayBuffer.load(FIXTURES / "checkpoint-v1.npz"), played)
+
+
+def test_version_1_persistent_block_opens_and_goes_on(played, tmp_path):
+    with zipfile.ZipFile(FIXTURES / "block-v1.zip") as packed:
+        packed.extractall(tmp_path)
+    (tmp_path / "shmreplay.v1").chmod(0o600)
+
+    with sr.ReplayBuffer.attach("v1", directory=tmp_path) as old:
+        assert_same(old, played)
+        assert set(old.sample(5000).ids) == set(played.ids())
+        np.testing.assert_equal(contents(play(old, 5)), contents(play(played, 5)))
+
+
+def test_finished_episodes_come_back_and_open_ones_stay_open(played, path):
+    def episodes(buffer):
+        ids = buffer.sample_sequences(500, None, by="episode").ids
+        return {tuple(row[row >= 0]) for row in ids}
+
+    loaded = reloaded(played, path)
+    last = loaded.ids()[-2:]
+    assert episodes(loaded) == episodes(played) != set()
+
+    play(loaded, 2)
+    assert loaded.get(last, n_step=3, gamma=1).steps.tolist() == [1, 1]
+
+
+def test_new_row_inherits_the_largest_priority_ever_given(make_buffer, path):
+    buffer = make_buffer(2, {"x": sr.Field()}, priority=sr.Proportional())
+    buffer.extend(x=[0, 1, 2], priority=[50, 1, 1])
+
+    loaded = reloaded(buffer, path)
+
+    assert loaded.priorities(loaded.add(x=3)) == 50
+
+
+@pytest.mark.parametrize("capacity", [1, 7, 1000])
+def test_another_capacity_keeps_the_newest_rows(played, path, capacity):
+    loaded = reloaded(played, path, capacity=capacity)
+
+    assert (loaded.capacity, len(loaded)) == (capacity, min(capacity, CAPACITY))
+    np.testing.assert_equal(contents(loaded), contents(played, capacity))
+
+
+def test_smaller_ring_keeps_rows_that_share_a_much_older_frame(make_buffer, path):
+    buffer = make_buffer(20_000, {"obs": sr.Frames(1, "int32")})
+    writer = buffer.writer(2, autoreset=None)
+    for step in range(450):
+        writer.add(obs=[-1, step])
+
+    loaded = reloaded(buffer, path, capacity=10)
+
+    np.testing.assert_array_equal(loaded.latest()["obs"], buffer.latest(10)["obs"])
+
+
+def test_smaller_ring_without_room_for_the_frames_warns_and_keeps_the_newest(make_buffer, path):
+    roomy = make_buffer(10_000, {"obs": sr.Frames(4, "int32", stack=4)})
+    roomy.extend(obs=np.arange(4000).reshape(1000, 4))
+
+    with pytest.warns(UserWarning, match="spare"):
+        loaded = reloaded(roomy, path, capacity=500)
+
+    assert 100 < len(loaded) < 500
+    np.testing.assert_array_equal(loaded.latest()["obs"], roomy.latest(len(loaded))["obs"])
+
+
+def test_loaded_frames_expire_their_rows_when_they_are_overwritten(make_buffer, path):
+    buffer = make_buffer(1000, {"obs": sr.Frames(4, "int32", stack=4)})
+    stacks = np.arange(2000).reshape(500, 4)
+    buffer.extend(obs=stacks[:200])
+    loaded = reloaded(buffer, path)
+
+    with pytest.warns(UserWarning, match="spare"):
+        loaded.extend(obs=stacks[200:])
+
+    assert len(loaded) == len(loaded.ids()) < 500
+    np.testing.assert_array_equal(loaded.latest()["obs"], stacks[-len(loaded) :])
+
+
+def test_large_ids_and_the_gaps_between_them_are_kept(make_buffer, path):
+    buffer = make_buffer(10, {"x": sr.Field()}, priority=sr.Proportional())
+    control = buffer._handle.store().control
+    control[HEAD] = 2**40
+    first = buffer.add(x=1)
+    control[HEAD] += 3  # Taken by a writer that was then killed.
+    second = buffer.add(x=2)
+
+    loaded = reloaded(buffer, path)
+
+    assert len(loaded) == 2
+    assert loaded.ids().tolist() == [first, second] == [2**40, 2**40 + 4]
+    assert loaded.update_priorities([first, second], [3, 4]) == 2
+
+
+def test_cleared_rows_stay_gone(played, path):
+    played.clear()
+
+    assert_same(reloaded(play(played, 2), path), played)
+
+
+def test_numpy_opens_the_file_and_finds_each_frame_once(played, path, monkeypatch):
+    monkeypatch.setattr(members, "MEMBER_BYTES", 500)
+    played.save(path)
+
+    with np.load(path, allow_pickle=False) as file:
+        arrays = dict(file)
+    rows = np.concatenate([array for name, array in arrays.items() if name.startswith("rows")])
+    frames = np.concatenate([array for name, array in arrays.items() if "frames" in name])
+
+    np.testing.assert_array_equal(rows["field2"], played.latest()["action"])
+    assert len(frames) == len(np.unique(frames["bytes"], axis=0)) == CAPACITY + 2 * 4
+
+
+def test_load_takes_a_name_a_place_and_a_seed(played, path, tmp_path):
+    options = {"name": "kept", "directory": tmp_path / "blocks", "persist": True, "seed": 3}
+    with reloaded(played, path, **options) as loaded:
+        drawn = loaded.sample(20).ids
+        with pytest.raises(FileExistsError):
+            sr.ReplayBuffer.load(path, **options)
+
+    with sr.ReplayBuffer.attach("kept", directory=tmp_path / "blocks", seed=3) as attached:
+        np.testing.assert_array_equal(attached.sample(20).ids, drawn)
+
+
+def test_progress_bars_show_only_on_request(played, path, capsys):
+    reloaded(played, path)
+    assert capsys.readouterr().err == ""
+
+    played.save(path, progress=True)
+    sr.ReplayBuffer.load(path, progress=True)
+
+    shown = capsys.readouterr().err
+    assert "saving: 100%" in shown
+    assert "loading: 100%" in shown
+
+
+def test_saving_through_a_symlink_replaces_its_target_and_keeps_the_mode(played, path, tmp_path):
+    path.write_bytes(b"old")
+    path.chmod(0o640)
+    (link := tmp_path / "latest.npz").symlink_to(path)
+
+    played.save(link)
+
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert_same(sr.ReplayBuffer.load(path), played)
+
+
+def test_bad_paths_and_capacities_are_refused(played, path, tmp_path):
+    with pytest.raises(IsADirectoryError):
+        played.save(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        played.save(tmp_path / "missing" / "buffer.npz")
+    with pytest.raises(FileNotFoundError):
+        sr.ReplayBuffer.load(path)
+    with pytest.raises(ValueError, match="capacity"):
+        reloaded(played, path, capacity=0)

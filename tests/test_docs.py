@@ -1,0 +1,80 @@
+"""The code shown in the README and the docs runs, and the reference agrees with the package."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shmreplay as sr
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_code_of_a_page_runs_as_one_script(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_of(page))
+
+    run = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=150
+    )
+
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def public_objects():
+    for name in sr.__all__:
+        member = getattr(sr, name)
+        yield name, member
+        if inspect.isclass(member):
+            for method in vars(member):
+                value = getattr(member, method)
+                if not method.startswith("_") and (callable(value) or isinstance(value, property)):
+                    yield f"{name}.{method}", value
+
+
+def reference_line(name, member):
+    """The call and the first paragraph of its docstring, as the reference shows them."""
+    made_elsewhere = member in (sr.Batch, sr.Writer)
+    is_error = inspect.isclass(member) and issubclass(member, Exception)
+    if callable(member) and not made_elsewhere and not is_error:
+        bare = [
+            parameter.replace(annotation=parameter.empty)
+            for parameter in inspect.signature(member).parameters.values()
+            if parameter.name != "self"
+        ]
+        name += str(inspect.Signature(bare)).replace("'", '"')
+    summary = " ".join(inspect.getdoc(member).split("\n\n")[0].split())
+    return f"- `{name}`: {summary}"
+
+
+def test_reference_has_each_public_name_with_its_signature_and_docstring():
+    lines = (ROOT / "docs" / "reference.md").read_text().splitlines()
+
+    listed = sorted(line for line in lines if line.startswith("- `"))
+
+    assert listed == sorted(reference_line(*entry) for entry in public_objects())
