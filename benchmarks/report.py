@@ -89,7 +89,9 @@ def _figure_rows(figures: Sequence[Figure]) -> list[tuple[str, ...]]:
 
 def _target_row(target: Target) -> tuple[str, ...]:
     measure = target.measure
-    if target.against and not measure.endswith(target.against):
+    if target.against and measure.endswith(library := target.against.partition(" (")[0]):
+        measure += target.against.removeprefix(library)
+    elif target.against:
         measure += f": {target.against}"
     bound = f"≥ {target.floor:,g}" if target.limit is None else f"≤ {target.limit:,g}"
     return (target.work, measure, *_cells(target.value), bound, VERDICTS[target.met])

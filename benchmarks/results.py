@@ -43,7 +43,8 @@ class Figure:
     @property
     def speed(self) -> Spread:
         """The figure in a form of which more is faster."""
-        return self.spread if self.is_rate else Spread.of(np.reciprocal(self.rounds, dtype=float))
+        median, low, high = spread = self.spread
+        return spread if self.is_rate else Spread(1 / median, 1 / high, 1 / low)
 
     @property
     def contender(self) -> str:

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import report, sizes, tapes, timing
-from benchmarks.__main__ import parse
+from benchmarks import archive, report, sizes, tapes, timing
+from benchmarks.__main__ import measure, parse
 from benchmarks.libraries import settings
-from benchmarks.libraries.settings import CPPRB, DRAW, OURS, SB3
-from benchmarks.results import Figure
+from benchmarks.libraries.settings import CPPRB, DRAW, OURS, PEERS, SB3
+from benchmarks.results import Conditions, Figure, Results, Target, Visit
 from benchmarks.run import FASTEST_PEER, Run
 
 ROOT = Path(__file__).parents[1]
@@ -43,19 +43,55 @@ def test_peer_that_cannot_run_is_listed_with_its_reason(tmp_path):
     verdicts = {target["measure"]: target["met"] for target in results["targets"]}
     assert verdicts["times as fast as cpprb multi-process"] is None
     assert verdicts["times as fast as Stable-Baselines3"] in (True, False)
-    assert results["versions"]["numpy"] == np.__version__
+    assert results["conditions"]["versions"]["numpy"] == np.__version__
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_shmreplay_runs_alone_in_the_sections_asked_for(tmp_path):
-    _, results = quick_run(tmp_path, "--alone", "concurrent", "sequences", "scaling")
+@pytest.mark.parametrize(
+    "section", ["concurrent", "atari", "sequences", "nstep", "scaling", "loader", "memory"]
+)
+def test_section_measures_shmreplay_alone(section):
+    results = measure(section, quick=True, alone=True)
 
-    assert list(results["section_seconds"]) == ["concurrent", "sequences", "scaling"]
-    assert results["not_run"] == {}
-    assert {figure["library"] for figure in results["figures"]} == {OURS}
-    for figure in results["figures"]:
-        assert len(figure["rounds"]) == sizes.QUICK.rounds
-        assert figure["median"] > 0
+    assert list(results.sections) == [section]
+    assert results.not_run == {}
+    assert results.figures[0].library == OURS and results.figures[0].spread.median > 0
+    assert not {figure.library for figure in results.figures} & set(PEERS)
+    assert all(target.met is not None for target in results.targets)
+    assert all(target.met for target in results.targets if target.limit == 0)
+
+
+def test_transfer_gives_no_figure_without_a_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+    results = measure("transfer", quick=True, alone=True)
+
+    assert results.figures == []
+    assert "no CUDA device" in results.not_run["transfer to a GPU"]
+
+
+@pytest.mark.cuda
+def test_transfer_times_three_ways_onto_a_gpu():
+    assert len(measure("transfer", quick=True, alone=True).figures) == 3
+
+
+def test_sections_merge_and_a_rerun_replaces_only_its_own(tmp_path):
+    def save(section, day, microseconds, quick=False):
+        figures = [Figure(section, OURS, "", "µs", [microseconds])]
+        targets = [Target(section, "µs", figures[0].spread, limit=2)]
+        visits = {section: Visit(f"2000-01-0{day}", 1.0)}
+        results = Results(Conditions(quick=quick), figures, targets, sections=visits)
+        archive.save(tmp_path, section, results)
+
+    save("loader", 1, 1.0, quick=True)
+    save("atari", 2, 1.0)
+    save("small", 3, 1.0)
+    save("small", 4, 3.0)
+    whole = archive.combine(tmp_path)
+
+    verdicts = [(target.work, target.met) for target in whole.targets]
+    assert verdicts == [("small", False), ("atari", True)]
+    assert list(whole.not_run) == ["section loader"]
 
 
 def test_unknown_section_is_refused_with_the_choices(capsys):

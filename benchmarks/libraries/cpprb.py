@@ -27,6 +27,7 @@ class Plain(Contender):
             self.buffer.add(**self.arrange(episode))
             self.buffer.on_episode_end()
         if prioritized:
+            self.buffer.sample(1)  # The multi-process class ignores updates to rows added since.
             self.buffer.update_priorities(np.arange(capacity), tapes.priorities(capacity))
 
     def create(self, capacity: int, prioritized: bool) -> Any:

@@ -26,24 +26,40 @@ OTHER_FIELDS = {
 def measure(run: Run) -> None:
     fields = fields_of(tapes.small(run.sizes.small_steps))
     with (
-        tempfile.TemporaryDirectory() as cache,
+        tempfile.TemporaryDirectory() as folder,
         sr.ReplayBuffer(run.sizes.small_rows, fields, priority=sr.Proportional()) as buffer,
         sr.ReplayBuffer(1000, OTHER_FIELDS, priority=sr.Proportional()) as other,
     ):
-        cold, compiled = _launch(cache, buffer.name, "learn")
+        environment = _fresh_install(Path(folder))
+        cold, compiled = _launch(environment, buffer.name, "learn")
         if not compiled:
             raise RuntimeError("the cold start compiled nothing, so its cache was not empty")
-        warm = [_launch(cache, buffer.name)[0] for _ in range(min(WARM_STARTS, run.sizes.rounds))]
-        _, compiled = _launch(cache, other.name, "learn")
+        starts = min(WARM_STARTS, run.sizes.rounds)
+        warm = [_launch(environment, buffer.name)[0] for _ in range(starts)]
+        _, compiled = _launch(environment, other.name, "learn")
     run.record("launch to first row, warm Numba cache", "s", warm, limit=1.5)
     run.record("launch to first row, cold Numba cache", "s", [cold], limit=15)
     run.record("add, sample and update on a new schema", "functions compiled", [compiled], limit=0)
 
 
-def _launch(cache: str, *arguments: str) -> tuple[float, int]:
+def _fresh_install(folder: Path) -> dict[str, str]:
+    """An environment with an empty Numba cache and with Python's bytecode, as pip leaves it.
+
+    Other installers write no bytecode, and every launch would then parse NumPy and Numba anew.
+    """
+    environment = os.environ | {
+        "NUMBA_CACHE_DIR": str(folder / "numba"),
+        "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+    imports = "import numba, shmreplay; numba.njit(lambda: 0)()"  # Numba imports most on use.
+    subprocess.run([sys.executable, "-c", imports], cwd=ROOT, env=environment, check=True)
+    return environment
+
+
+def _launch(environment: dict[str, str], *arguments: str) -> tuple[float, int]:
     """The seconds until a new interpreter has added a row, and the functions that it compiled."""
     command = [sys.executable, "-m", "benchmarks.first_row", *arguments]
-    environment = os.environ | {"NUMBA_CACHE_DIR": cache}
     start = perf_counter()
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE) as worker:
         assert worker.stdout is not None

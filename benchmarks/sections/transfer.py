@@ -28,10 +28,9 @@ def measure(run: Run) -> None:
         closing(Ours(tape, run.sizes.atari_rows, prioritized=True)) as ours,
         sr.Loader(ours.buffer, BATCH_SIZE, device="cuda", prefetch=PREFETCH) as loader,
     ):
-        batches = iter(loader)
 
         def from_loader() -> Any:
-            batch = next(batches)
+            batch = next(loader)
             return (*touch(batch), batch.weights)
 
         def by_hand() -> Any:
