@@ -1,0 +1,476 @@
+"""Random histories of every write and every read, compared with a naive model."""
+
+import tempfile
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from numpy.testing import assert_allclose, assert_array_equal
+from replay_model import Model, flagged, flatten
+
+import shmreplay as sr
+
+ENVS = 3
+FRAME = (2, 3)
+SPARE = 20  # Room for a fresh stack in every row, so that none expires early.
+
+
+@dataclass
+class Layout:
+    stack: int = 0  # Of shared frames; 0 is a plain field.
+    axis: int = 0
+    nested: bool = False
+    agents: tuple = ()
+    reward: tuple = ()
+    reward_dtype: str = "float32"
+
+    def fields(self):
+        shape = self.join([np.zeros(FRAME)] * max(self.stack, 1)).shape
+        obs = sr.Field(shape, "uint8")
+        if self.stack:
+            obs = sr.Frames(shape, stack=self.stack, axis=self.axis, spare=SPARE)
+        if self.nested:
+            obs = {"scout": {"camera": obs}, "base": sr.Field(2, "float64")}
+        return {
+            "obs": obs,
+            "action": sr.Field((), "int64"),
+            "reward": sr.Field(self.reward, self.reward_dtype),
+            "next_obs": obs,
+            "next_action": sr.Field((), "int16"),
+            "terminated": sr.Field(self.agents, "bool"),
+            "truncated": sr.Field(self.agents, "float32"),
+        }
+
+    def join(self, frames):
+        return np.concatenate(frames, self.axis).astype(np.uint8)
+
+
+LAYOUTS = {
+    "plain": Layout(reward_dtype="int32"),
+    "single frames": Layout(stack=1),
+    "channels first": Layout(stack=4),
+    "channels last": Layout(stack=3, axis=-1),
+    "agents": Layout(stack=2, nested=True, agents=(2,), reward=(2,)),
+    "team reward": Layout(nested=True, agents=(2,)),
+}
+PRIORITIES = [
+    sr.Proportional(alpha=1, eps=0),
+    None,
+    sr.Proportional(alpha=0.5, eps=0, normalize="buffer", initial="max_stored"),
+    sr.Proportional(alpha=0.6, eps=0.1, normalize="buffer"),
+    sr.Rank(refresh_every=1),
+    sr.Rank(normalize="buffer", refresh_every=3),
+]
+
+
+class Env:
+    """Makes rows whose stacks slide, stand still, restart under three paddings, or jump."""
+
+    def __init__(self, layout, random):
+        self.layout, self.random = layout, random
+        self.reset()
+
+    def frame(self):
+        return self.random.integers(0, 256, FRAME)
+
+    def reset(self):
+        frame = self.frame()
+        padding = [lambda: 0 * frame, lambda: frame, self.frame][self.random.integers(3)]
+        self.frames = [*(padding() for _ in range(self.layout.stack - 1)), frame]
+        self.vector = self.random.normal(size=2)
+
+    def observe(self):
+        image = self.layout.join(self.frames)
+        return {"scout": {"camera": image}, "base": self.vector} if self.layout.nested else image
+
+    def step(self):
+        random, layout = self.random, self.layout
+        if random.random() < 0.06:
+            self.reset()
+        elif random.random() < 0.03:
+            self.vector = self.vector + 1
+        obs = self.observe()
+        self.frames = [*self.frames[1:], self.frames[-1] if random.random() < 0.2 else self.frame()]
+        if random.random() < 0.03:
+            self.reset()
+        chance = 0.25 if layout.agents else 0.1
+        row = {
+            "obs": obs,
+            "action": random.integers(2**62),
+            "reward": np.asarray(random.integers(-8, 9, layout.reward), layout.reward_dtype),
+            "next_obs": self.observe(),
+            "next_action": np.int16(random.integers(1000)),
+            "terminated": np.asarray(random.random(layout.agents) < chance),
+            "truncated": np.asarray(-2 * (random.random(layout.agents) < chance), np.float32),
+        }
+        if flagged(flatten(row)) and random.random() < 0.8:
+            self.reset()
+        return row
+
+
+def stacked(rows):
+    if not isinstance(rows[0], dict):
+        return np.stack(rows)
+    return {name: stacked([row[name] for row in rows]) for name in rows[0]}
+
+
+class Pair:
+    """A buffer and its model, written to together."""
+
+    def __init__(self, buffer, layout, priority, random):
+        self.layout, self.priority, self.random = layout, priority, random
+        self.model = Model(buffer.capacity, getattr(priority, "initial", "max_seen"))
+        self.envs = {}
+        self.open(buffer)
+
+    def open(self, buffer):
+        self.buffer = buffer
+        self.writers = {mode: buffer.writer(ENVS, autoreset=mode) for mode in (None, "next_step")}
+        self.resetting = set()
+        self.model.newest.clear()
+
+    def write(self, call, streams, given):
+        for stream in streams:
+            if stream not in self.envs:
+                self.envs[stream] = Env(self.layout, self.random)
+        rows = [self.envs[stream].step() for stream in streams]
+        priority = None
+        if self.priority and given != "none":
+            priority = self.random.integers(0, 12, len(rows) if given == "each" else ()) / 4
+        expected = self.model.default_priority() if priority is None else priority
+        ids = np.atleast_1d(call(rows, priority))
+        assert ids.dtype == np.int64
+        for stream, row_id, row, value in zip(
+            streams, ids, rows, np.broadcast_to(expected, len(rows)), strict=True
+        ):
+            if stream in self.resetting:
+                assert row_id == -1
+                self.resetting.remove(stream)
+                continue
+            self.model.add(stream, int(row_id), flatten(row), float(value))
+            if stream[0] == "next_step" and flagged(flatten(row)):
+                self.resetting.add(stream)
+
+    def add(self, given):
+        self.write(lambda rows, p: self.buffer.add(**rows[0], priority=p), ["own"], given)
+
+    def extend(self, count, given):
+        self.write(
+            lambda rows, p: self.buffer.extend(stacked(rows), priority=p), ["own"] * count, given
+        )
+
+    def step(self, mode, env_ids, given):
+        def call(rows, priority):
+            return self.writers[mode].add(stacked(rows), priority=priority, env_ids=env_ids)
+
+        self.write(call, [(mode, env) for env in env_ids or range(ENVS)], given)
+
+
+GIVEN = st.sampled_from(["each", "none", "one"])
+MODES = st.sampled_from([None, "next_step"])
+ENV_IDS = st.none() | st.lists(st.integers(0, ENVS - 1), min_size=1, unique=True)
+LATEST = st.none() | st.integers(1, 30)
+KEYS = st.none() | st.lists(
+    st.sampled_from(["obs", "next_obs", "reward", "action", "truncated"]), min_size=1, unique=True
+)
+N_STEP = st.just({}) | st.fixed_dictionaries(
+    {"n_step": st.integers(1, 5), "gamma": st.sampled_from([0.5, 1.0, 0.0])}
+)
+BETA = st.sampled_from([0.4, 1.0, 0.0])
+
+
+class BufferMachine(RuleBasedStateMachine):
+    def __init__(self, layout):
+        super().__init__()
+        self.layout, self.pairs = layout, []
+
+    def teardown(self):
+        for pair in self.pairs:
+            pair.buffer.close()
+
+    @property
+    def buffer(self):
+        return self.pair.buffer
+
+    @initialize(
+        capacity=st.sampled_from([17, 40, 5, 2, 1]),
+        priority=st.sampled_from(PRIORITIES),
+        seed=st.integers(0, 1000),
+    )
+    def create(self, capacity, priority, seed):
+        self.priority, self.random = priority, np.random.default_rng(seed)
+        for size in (capacity, 11):
+            buffer = sr.ReplayBuffer(size, self.layout.fields(), priority=priority, seed=seed)
+            self.pairs.append(Pair(buffer, self.layout, priority, self.random))
+        self.pair, self.other = self.pairs
+        self.model = self.pair.model
+
+    @rule(given=GIVEN)
+    def add(self, given):
+        self.pair.add(given)
+
+    @rule(count=st.integers(1, 20), given=GIVEN)
+    def extend(self, count, given):
+        self.pair.extend(count, given)
+
+    @rule(mode=MODES, env_ids=ENV_IDS, given=GIVEN, steps=st.integers(1, 5))
+    def step_envs(self, mode, env_ids, given, steps):
+        for _ in range(steps):
+            self.pair.step(mode, env_ids, given)
+
+    @rule()
+    def end_episode(self):
+        self.buffer.end_episode()
+        self.model.end_episode("own")
+
+    @rule(mode=MODES, env_ids=ENV_IDS)
+    def end_episodes_of_envs(self, mode, env_ids):
+        self.pair.writers[mode].end_episode(env_ids)
+        for env in env_ids or range(ENVS):
+            self.model.end_episode((mode, env))
+            self.pair.resetting.discard((mode, env))
+
+    @precondition(lambda self: len(self.model.rows) > self.model.capacity // 2)
+    @rule()
+    def clear(self):
+        self.buffer.clear()
+        self.model.rows.clear()
+
+    @rule(steps=st.integers(0, 4), latest=LATEST, end=st.booleans())
+    def extend_from(self, steps, latest, end):
+        for _ in range(steps):
+            self.other.step(None, None, "each")
+        if end:
+            self.other.writers[None].end_episode([0])
+            self.other.model.end_episode((None, 0))
+        rows = self.other.model.newest_rows(latest)
+        self.buffer.extend_from(self.other.buffer, latest)
+        if rows:
+            end = int(self.buffer.ids()[-1]) + 1
+            self.model.merge(rows, range(end - len(rows), end))
+
+    @rule()
+    def save_and_load(self):
+        with tempfile.TemporaryDirectory() as directory, self.buffer as old:
+            old.save(f"{directory}/replay.npz")
+            self.pair.open(sr.ReplayBuffer.load(f"{directory}/replay.npz", seed=0))
+
+    @precondition(lambda self: self.priority and self.model.issued)
+    @rule(count=st.integers(1, 12))
+    def update_priorities(self, count):
+        ids = self.random.choice([-1, *self.model.issued[-self.model.capacity - 3 :]], count)
+        values = self.random.integers(0, 40, count) / 4
+        held = [(i, value) for i, value in zip(ids, values, strict=True) if i in self.model.rows]
+        assert self.buffer.update_priorities(ids, values) == len(held)
+        for row_id, value in held:
+            self.model.give(self.model.rows[row_id], value)
+
+    @invariant()
+    def holds_the_same_rows(self):
+        assert self.buffer.ids().tolist() == list(self.model.rows)
+        assert len(self.buffer) == len(self.model.rows)
+        stats = self.buffer.stats()
+        assert {name: stats[name] for name in self.model.counters} == self.model.counters
+        if self.priority:
+            stored = {i: row.priority for i, row in self.model.rows.items()}
+            expected = [stored.get(i, np.nan) for i in self.model.issued]
+            assert_array_equal(self.buffer.priorities(self.model.issued), expected)
+
+    def compare(self, batch, rows, keys):
+        """`rows` holds each row's values, or None for padding, in the batch's order."""
+        leaves = flatten(batch)
+        fields = flatten(self.layout.fields())
+        assert set(leaves) == {path for path in fields if keys is None or path[0] in keys}
+        for path, array in leaves.items():
+            field = fields[path]
+            assert array.shape == batch.ids.shape + field.shape
+            blank = np.zeros(field.shape, field.dtype)
+            expected = [values[path] if values else blank for values in rows]
+            assert np.array_equal(array.ravel(), np.ravel(expected)), path
+            summed = path == ("reward",) and batch.discount is not None
+            assert array.dtype == ("float32" if summed else field.dtype)
+
+    def check_rows(self, batch, keys, n_step=1, gamma=None):
+        rows = [self.model.rows[row_id] for row_id in batch.ids]
+        assert batch.mask is None and batch.first is None
+        if gamma is None:
+            assert batch.steps is None and batch.discount is None
+            self.compare(batch, [row.values for row in rows], keys)
+            return
+        values, steps, discounts = zip(
+            *(self.model.n_step(row, n_step, gamma) for row in rows), strict=True
+        )
+        self.compare(batch, values, keys)
+        assert batch.steps.tolist() == list(steps)
+        assert_array_equal(batch.discount, np.array(discounts), strict=True)
+
+    def check_windows(self, batch, keys, burn_in, length, cross_episodes):
+        windows = [
+            self.model.window(self.model.rows[anchor], burn_in, length, cross_episodes)
+            for anchor in batch.ids[:, burn_in]
+        ]
+        assert batch.ids.tolist() == [[row.id if row else -1 for row in run] for run in windows]
+        assert batch.mask.tolist() == [[bool(row) for row in run] for run in windows]
+        assert batch.first.tolist() == [[bool(row and row.first) for row in run] for run in windows]
+        self.compare(batch, [row and row.values for run in windows for row in run], keys)
+
+    def masses(self, latest):
+        """By id, of the rows that may be drawn; ranks are left to their own tests."""
+        rows, priority = self.model.newest_rows(latest), self.priority
+        if latest or not isinstance(priority, sr.Proportional):
+            return {row.id: 1.0 for row in rows}
+        masses = {row.id: (row.priority + priority.eps) ** priority.alpha for row in rows}
+        return {row_id: mass for row_id, mass in masses.items() if mass}
+
+    def draw(self, call, size, available, replace):
+        if available < (1 if replace else size):
+            with pytest.raises(sr.EmptyError):
+                call()
+            return None
+        self.model.counters["sampled"] += size
+        return call()
+
+    def check_draws(self, ids, weights, size, beta, replace, latest):
+        masses = self.masses(latest)
+        assert len(ids) == size and set(ids) <= set(masses)
+        assert replace or len(set(ids)) == size
+        if isinstance(self.priority, sr.Rank) and not latest:
+            assert np.all((weights > 0) & (weights <= 1 + 1e-6))
+            return
+        drawn = np.array([masses[row_id] for row_id in ids])
+        over_buffer = self.priority and self.priority.normalize == "buffer"
+        smallest = min(masses.values()) if over_buffer else drawn.min()
+        assert_allclose(weights, (drawn / smallest) ** -beta, rtol=1e-4)
+
+    @rule(
+        size=st.integers(1, 20),
+        beta=BETA,
+        replace=st.booleans(),
+        latest=LATEST,
+        keys=KEYS,
+        n_step=N_STEP,
+    )
+    def sample(self, size, n_step, keys, **options):
+        batch = self.draw(
+            lambda: self.buffer.sample(size, keys=keys, **options, **n_step),
+            size,
+            len(self.masses(options["latest"])),
+            options["replace"],
+        )
+        if batch is not None:
+            self.check_draws(batch.ids, batch.weights, size, **options)
+            self.check_rows(batch, keys, **n_step)
+
+    @rule(
+        size=st.integers(1, 12),
+        length=st.integers(1, 6),
+        burn_in=st.integers(0, 3),
+        cross_episodes=st.booleans(),
+        beta=BETA,
+        replace=st.booleans(),
+        latest=LATEST,
+        keys=KEYS,
+    )
+    def sample_sequences_by_step(self, size, beta, replace, latest, **shape):
+        options = {"beta": beta, "replace": replace, "latest": latest}
+        batch = self.draw(
+            lambda: self.buffer.sample_sequences(size, **shape, **options),
+            size,
+            len(self.masses(latest)),
+            replace,
+        )
+        if batch is not None:
+            self.check_draws(batch.ids[:, shape["burn_in"]], batch.weights, size, **options)
+            self.check_windows(batch, **shape)
+
+    @rule(
+        size=st.integers(1, 6),
+        length=st.none() | st.integers(1, 4),
+        burn_in=st.integers(0, 2),
+        cross_episodes=st.booleans(),
+        replace=st.booleans(),
+        keys=KEYS,
+    )
+    def sample_sequences_by_episode(self, size, length, burn_in, cross_episodes, replace, keys):
+        episodes = self.model.finished_episodes()
+        cross_episodes = cross_episodes and length is not None
+        shape = {"burn_in": burn_in, "cross_episodes": cross_episodes, "keys": keys}
+        batch = self.draw(
+            lambda: self.buffer.sample_sequences(
+                size, length, by="episode", replace=replace, **shape
+            ),
+            size,
+            len(episodes),
+            replace,
+        )
+        if batch is None:
+            return
+        by_anchor = {
+            row.id: episode
+            for episode in episodes
+            for row in episode[: max(1, len(episode) - (length or len(episode)) + 1)]
+        }
+        drawn = [by_anchor[anchor] for anchor in batch.ids[:, burn_in]]
+        assert replace or len({episode[0] for episode in drawn}) == size
+        assert batch.weights.tolist() == [1] * size
+        self.check_windows(batch, length=length or max(map(len, drawn)), **shape)
+
+    @precondition(lambda self: self.model.rows)
+    @rule(n_step=N_STEP, keys=KEYS)
+    def get(self, n_step, keys):
+        ids = self.random.permutation([*self.model.rows, max(self.model.rows)])
+        batch = self.buffer.get(ids, keys=keys, **n_step)
+        assert_array_equal(batch.ids, ids)
+        self.check_rows(batch, keys, **n_step)
+        for gone in [i for i in self.model.issued if i not in self.model.rows][-1:]:
+            with pytest.raises(KeyError):
+                self.buffer.get([*ids, gone])
+
+    @rule(count=LATEST, keys=KEYS)
+    def latest(self, count, keys):
+        batch = self.buffer.latest(count, keys=keys)
+        assert batch.ids.tolist() == [row.id for row in self.model.newest_rows(count)]
+        self.check_rows(batch, keys)
+
+    @rule(size=st.integers(3, 20), shuffle=st.booleans(), drop_last=st.booleans(), keys=KEYS)
+    def epoch(self, size, shuffle, drop_last, keys):
+        batches = list(self.buffer.epoch(size, shuffle=shuffle, drop_last=drop_last, keys=keys))
+        whole, rest = divmod(len(self.model.rows), size)
+        sizes = [size] * whole + [rest] * (rest > 0 and not drop_last)
+        assert [len(batch.ids) for batch in batches] == sizes
+        ids = [row_id for batch in batches for row_id in batch.ids]
+        assert len(set(ids)) == len(ids)
+        assert shuffle or ids == list(self.model.rows)[: len(ids)]
+        for batch in batches:
+            self.check_rows(batch, keys)
+
+    @rule(size=st.integers(1, 10), keys=KEYS)
+    def sample_starts(self, size, keys):
+        starts = [row.id for row in self.model.rows.values() if row.first]
+        assert sorted(self.buffer.sample_starts().ids) == starts
+        if not starts:
+            with pytest.raises(sr.EmptyError):
+                self.buffer.sample_starts(size)
+            return
+        batch = self.buffer.sample_starts(size, keys=keys)
+        assert len(batch.ids) == size and set(batch.ids) <= set(starts)
+        self.check_rows(batch, keys)
+
+
+@pytest.mark.filterwarnings("ignore:.*break")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_buffer_agrees_with_the_model(layout):
+    run_state_machine_as_test(
+        lambda: BufferMachine(LAYOUTS[layout]),
+        settings=settings(phases=[Phase.generate], max_examples=25, stateful_step_count=40),
+    )
