@@ -1,0 +1,264 @@
+"""Kill and pause writers and learners for minutes on end, and check every promise meanwhile."""
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from forked import Child, shared_array, wait_until
+from insides import Insides
+from self_checking import GAMMA, check, fields, rows, tape
+
+import shmreplay as sr
+from shmreplay import kernels
+
+WRITERS, LEARNERS, ENVS = 8, 2, 8
+NEVER_KILLED = (0, WRITERS)  # One of each kind lives throughout, so that a leak would show.
+CAPACITY = 50_000
+STACK = (4, 64)
+KILLS_PER_SECOND = 5  # And as many pauses.
+PAUSE_SECONDS = 0.001, 2.0  # From a moment to several laps.
+ROUNDS_PER_CHORE = 25
+SECONDS_PER_SAVE = 3.0
+MEMORY_LEEWAY = 32 << 20
+LEAST_P_VALUE = 1e-6
+
+# What each worker's place on the board holds. Only that worker adds to its counts.
+COUNTS = ("rows checked", "saves", "saves overtaken")
+PLACE = np.dtype([("beat", "f8"), ("sprint", "i8"), ("quit", "i8"), *((x, "i8") for x in COUNTS)])
+
+
+def write(buffer, place, journal, rng, generation):
+    steps = tape(1000 * generation + np.arange(ENVS), STACK)
+    priorities = rng.lognormal(0, 2, (len(steps), ENVS))
+    writer = buffer.writer(ENVS, autoreset=None)
+    while not place["quit"]:
+        for step, priority in zip(steps, priorities, strict=True):
+            ids = writer.add(step, priority=priority if generation % 3 else None)
+            journal[ids % len(journal)] = ids
+        place["beat"] = time.monotonic()
+        if not place["sprint"]:
+            time.sleep(rng.uniform(0, 0.05))
+
+
+def learn(buffer, place, path, rng):
+    draws = (
+        lambda: buffer.sample(64, n_step=3, gamma=GAMMA),
+        lambda: buffer.sample(32, n_step=5, gamma=GAMMA, latest=5000),
+        lambda: buffer.sample(32, replace=False),
+        lambda: buffer.sample_sequences(8, 6, burn_in=2),
+        lambda: buffer.sample_sequences(4, 6, by="episode"),
+    )
+    next_save = time.monotonic() + rng.uniform(0, SECONDS_PER_SAVE)
+    while not place["quit"]:
+        with contextlib.suppress(sr.EmptyError):  # Just after clear().
+            batch = draws[rng.integers(len(draws))]()
+            place["rows checked"] += check(batch)
+            priorities = rng.lognormal(0, 2, (2, *batch.ids.shape))
+            for turn in range(200 if place["sprint"] else 1):
+                buffer.update_priorities(batch.ids, priorities[turn % 2])
+        place["beat"] = time.monotonic()
+        if time.monotonic() > next_save:
+            save(buffer, place, path)
+            next_save = time.monotonic() + SECONDS_PER_SAVE
+
+
+def save(buffer, place, path):
+    warnings.filterwarnings("ignore", "writers overtook the save")
+    try:
+        buffer.save(path)
+        place["saves"] += 1
+    except sr.ReplayError as error:
+        if "before it could be saved" not in str(error):
+            raise
+        place["saves overtaken"] += 1
+
+
+def resources(pid):
+    """A process's private memory in bytes, and its number of descriptors."""
+    kilobytes = Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]
+    return 1024 * int(kilobytes), len(os.listdir(f"/proc/{pid}/fd"))
+
+
+class Soak:
+    def __init__(self, buffer, checkpoint, seed):
+        self.buffer, self.insides, self.checkpoint = buffer, Insides(buffer), checkpoint
+        self.rng = np.random.default_rng(seed)
+        self.board = shared_array(WRITERS + LEARNERS, PLACE)
+        self.journal = shared_array(2 * CAPACITY)  # The ids that add() returned.
+        self.journal[:] = -1
+        self.cleared_below = 0
+        self.figures = Counter()
+        self.workers = {}
+        self.paused_until = {}
+        self.resources = []
+
+    def run(self, seconds):
+        try:
+            for number in range(WRITERS + LEARNERS):
+                self.start(number)
+            self.disturb_for(seconds)
+            self.finish()
+        finally:
+            for worker in self.workers.values():
+                worker.kill()
+        self.check_what_is_left()
+        self.check_resources()
+        return {**self.figures, **{name: int(self.board[name].sum()) for name in COUNTS}}
+
+    def start(self, number):
+        self.figures["processes"] += 1
+        place, rng = self.board[number], np.random.default_rng(self.rng.integers(2**63))
+        place["beat"] = place["sprint"] = 0
+        if number < WRITERS:
+            job = write, self.buffer, place, self.journal, rng, self.figures["processes"]
+        else:
+            job = learn, self.buffer, place, self.checkpoint, rng
+        self.workers[number] = Child(*job)
+
+    def disturb_for(self, seconds):
+        """A slow machine takes longer, and never does less."""
+        started, rounds = time.monotonic(), round(KILLS_PER_SECOND * seconds)
+        for turn in range(rounds):
+            for harm in (self.kill_one, self.pause_one):
+                harm()
+                self.audit()
+            if turn % ROUNDS_PER_CHORE == ROUNDS_PER_CHORE // 4:
+                self.clear()
+                self.check_checkpoint()
+            pids = [os.getpid(), *(self.workers[number].pid for number in NEVER_KILLED)]
+            self.resources.append([resources(pid) for pid in pids])
+            while self.resume_those_due() < started + (turn + 1) / KILLS_PER_SECOND:
+                self.audit()
+                time.sleep(0.01)
+
+    def kill_one(self):
+        number = self.stop_one("kills", spared=NEVER_KILLED)
+        self.workers[number].kill()
+        self.start(number)
+
+    def pause_one(self):
+        seconds = np.exp(self.rng.uniform(*np.log(PAUSE_SECONDS)))
+        self.paused_until[self.stop_one("pauses")] = time.monotonic() + seconds
+
+    def stop_one(self, harm, spared=()):
+        """Stop a worker at a random moment, once it has shown that the paused do not hold it up."""
+        number = int(self.rng.choice([x for x in self.workers if x not in spared]))
+        worker, place = self.workers[number], self.board[number]
+        if self.paused_until.pop(number, None):
+            worker.resume()
+        # Sprinters stay inside the buffer's kernels. Other learners may be in the middle of a save.
+        place["sprint"] = number < WRITERS or self.rng.random() < 0.5
+        since = time.monotonic() - (0 if place["sprint"] else 1)
+        wait_until(lambda: place["beat"] > since or not worker.is_running(), f"worker {number}")
+        time.sleep(self.rng.uniform(0, 0.002))
+        worker.pause()
+        place["sprint"] = 0
+        self.figures[harm] += 1
+        self.figures[f"{harm} of learners"] += number >= WRITERS
+        self.figures[f"{harm} inside a kernel"] += self.insides.is_inside_call(worker.pid)
+        return number
+
+    def resume_those_due(self):
+        now = time.monotonic()
+        for number in [x for x, until in self.paused_until.items() if until < now]:
+            del self.paused_until[number]
+            self.workers[number].resume()
+        return now
+
+    def clear(self):
+        before = self.insides.head
+        self.buffer.clear()
+        self.cleared_below = self.insides.head
+        assert (self.buffer.ids() >= before).all(), "a row outlived clear()"
+        self.figures["clears"] += 1
+
+    def audit(self):
+        """Every acknowledged row is stored, until its time is up."""
+        ids = self.journal.copy()
+        ids = ids[ids >= max(self.cleared_below, self.insides.head - CAPACITY)]
+        gone = ids[np.isnan(self.buffer.priorities(ids))]
+        early = gone[gone >= self.insides.head - CAPACITY]
+        assert not len(early), f"{len(early):,} acknowledged rows went before their time: {early}"
+        self.figures["acknowledgements audited"] += len(ids)
+
+    def check_checkpoint(self):
+        if self.checkpoint.exists():
+            with sr.ReplayBuffer.load(self.checkpoint) as loaded:
+                if len(loaded):
+                    check(loaded.sample(512, n_step=3, gamma=GAMMA))
+            self.figures["checkpoints loaded"] += 1
+
+    def finish(self):
+        for worker in self.workers.values():
+            worker.resume()
+        # Rows must be there for the last checks, however recent the last clear().
+        wait_until(lambda: len(self.buffer) > CAPACITY // 10, "rows")
+        self.board["quit"] = 1
+        for number, worker in self.workers.items():
+            assert worker.join() == 0, f"worker {number} failed"
+
+    def check_what_is_left(self):
+        buffer, insides = self.buffer, self.insides
+        self.figures["rows added"] = buffer.stats()["added"]
+        self.audit()
+        time.sleep(1)
+        buffer.sample(1)
+        assert insides.is_mended(), "a second after the last death, something is not mended"
+        assert buffer.stats()["handles"] == 1
+        assert sum(map(check, buffer.epoch(1024))) == len(buffer.ids())
+        p_value = self.figures["p-value of 200,000 draws"] = insides.distribution_p_value(200_000)
+        assert p_value > LEAST_P_VALUE, f"the draws do not follow the priorities: p = {p_value}"
+        save(buffer, self.board[0], self.checkpoint)
+        self.check_checkpoint()
+
+        episodes = rows(0, np.arange(900), STACK)
+        ids = np.concatenate([buffer.extend(episodes) for _ in range(CAPACITY // 900 + 1)])
+        self.figures["rows that still fit"] = len(buffer.ids())
+        assert np.array_equal(buffer.ids(), ids[-CAPACITY:]), "capacity was lost"
+
+    def check_resources(self):
+        """Compare the least of the second quarter and of the last: saving takes more for a while."""
+        _, early, _, late = np.array_split(np.array(self.resources), 4)
+        memory, descriptors = (late.min(axis=0) - early.min(axis=0)).max(axis=0).tolist()
+        self.figures["most bytes gained by a process"] = memory
+        self.figures["most descriptors gained"] = descriptors
+        assert memory < MEMORY_LEEWAY, f"a process grew by {memory:,} bytes"
+        # A save that was paused can span a whole quarter of a short run.
+        assert descriptors <= (len(late) < ROUNDS_PER_CHORE), f"{descriptors} descriptors leaked"
+
+
+def soak(seconds, seed):
+    """Return the figures of a run, or raise `AssertionError` at the first broken promise."""
+    kernels.warm_up(everything=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        sr.ReplayBuffer(CAPACITY, fields(*STACK), priority=sr.Proportional(), seed=seed) as buffer,
+    ):
+        return Soak(buffer, Path(folder, "soak.npz"), seed).run(seconds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600, help="at least 1 (default: 600)")
+    parser.add_argument("--seed", type=int, default=0, help="fixes the victims and the pauses")
+    options = parser.parse_args()
+    if options.seconds < 1 or options.seed < 0:
+        parser.error("--seconds must be at least 1, and --seed at least 0")
+    print(f"{WRITERS} writers and {LEARNERS} learners, {options.seconds:g} s, seed {options.seed}")
+    sys.stdout.flush()
+    started = time.monotonic()
+    figures = soak(options.seconds, options.seed)
+    for name, value in sorted(figures.items()):
+        print(f"{name:32}{round(value, 4):>16,}")
+    print(f"No bad row, no hang and no row lost early in {time.monotonic() - started:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""The compiled kernels, killed or paused at each of their machine instructions in turn."""
+
+import contextlib
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from forked import Stepped, can_step, shared_array
+from insides import Insides
+from self_checking import GAMMA, check, fields, rows
+
+import shmreplay as sr
+from shmreplay.seats import claim_of
+
+CAPACITY = 40
+EPISODE = rows(0, np.arange(9))
+LAP = rows(0, np.arange(9 * 24))  # Laps the rows often, and the frames just once.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _needs_a_debugger():
+    if not can_step():
+        pytest.skip("needs ptrace on x86-64")
+
+
+@pytest.fixture
+def buffer(make_buffer, tmp_path):
+    priority = sr.Proportional(alpha=1, eps=0)
+    made = make_buffer(CAPACITY, fields(), priority=priority, persist=True, directory=tmp_path)
+    for _ in range(2):
+        made.extend(LAP, priority=1 + LAP["step"])
+    return made
+
+
+def adder(buffer):
+    """Adds the second row of an episode, which shares one frame and stores another."""
+    first, second = rows(1, 0), rows(1, 1)
+    acknowledged = shared_array(1)
+
+    def start_episode(row_id):
+        acknowledged[0] = row_id
+        buffer.add(first)
+
+    return Stepped(lambda: buffer.add(second, priority=500.0), start_episode), acknowledged
+
+
+def updater(buffer):
+    ids, priorities = shared_array(3), shared_array(3, np.float64)
+    ids[:], priorities[:] = buffer.ids()[[3, 20, 39]], 1
+
+    def raise_priorities(applied):
+        priorities[:] += 1000
+
+    return Stepped(lambda: buffer.update_priorities(ids, priorities), raise_priorities), ids
+
+
+def assert_rows_stay(insides, acknowledged):
+    due = acknowledged[acknowledged >= insides.head - CAPACITY]
+    check(insides.buffer.get(due))
+
+
+@pytest.mark.parametrize("call", ["add", "update_priorities", "clear"])
+def test_a_kill_at_any_instruction_is_mended_by_the_next_call(buffer, tmp_path, call):
+    """A copy of the block is what a kill leaves: the same bytes, and nobody's lock."""
+    if call == "clear":
+        child = Stepped(buffer.clear, lambda _: buffer.extend(LAP))
+    else:
+        child, _ = adder(buffer) if call == "add" else updater(buffer)
+    block = Insides(buffer).store.block
+    header = Path(block.path).read_bytes()[: -len(block.body)]
+    with child:
+        acknowledged = buffer.ids()[: 0 if call == "clear" else None]
+        copies = (block.body.tobytes() for _ in child.steps())
+        states = [state for state, _ in itertools.groupby(copies)]
+
+    assert len(states) > 10
+    copy = tmp_path / "shmreplay.copy"
+    copy.touch(0o600)
+    for state in states:
+        copy.write_bytes(header + state)
+        with sr.ReplayBuffer.attach("copy", directory=tmp_path) as survivor:
+            insides = Insides(survivor)
+            added = survivor.add(rows(2, 0))
+            assert insides.is_mended()
+            assert_rows_stay(insides, np.append(acknowledged, added))
+            check(survivor.get(survivor.ids(), n_step=3, gamma=GAMMA))
+            assert np.array_equal(survivor.extend(LAP)[-CAPACITY:], survivor.ids())
+
+
+@pytest.mark.parametrize("meanwhile", [EPISODE, LAP], ids=["a_few_rows", "a_lap"])
+def test_a_writer_paused_at_any_instruction_delays_and_damages_nothing(buffer, meanwhile):
+    insides = Insides(buffer)
+    child, its_id = adder(buffer)
+    with child:
+        for finish in child.pauses():
+            acknowledged = np.append(buffer.ids(), buffer.extend(meanwhile))
+            check(buffer.sample(8, n_step=2, gamma=GAMMA))
+            finish()
+            assert_rows_stay(insides, np.append(acknowledged, its_id))
+            assert insides.is_mended()
+
+
+def test_an_updater_paused_at_any_instruction_leaves_the_tree_true(buffer):
+    insides = Insides(buffer)
+    child, _ = updater(buffer)
+    ids, rng = buffer.ids(), np.random.default_rng(0)
+    with child:
+        for finish in child.pauses():
+            buffer.update_priorities(ids, rng.uniform(1, 1e6, CAPACITY))
+            finish()
+            assert insides.is_mended()
+
+
+def test_an_update_that_is_lapped_at_any_instruction_never_lands_on_a_new_row(buffer):
+    insides = Insides(buffer)
+    child, its_ids = updater(buffer)
+    with child:
+        for finish in child.pauses():
+            ids = buffer.extend(LAP, priority=0.5)[-CAPACITY:]
+            finish()
+            assert (buffer.priorities(ids) == 0.5).all()
+            assert insides.is_mended()
+            its_ids[:] = ids[[3, 20, 39]]
+
+
+def test_the_largest_priority_is_never_lost_to_a_race(buffer):
+    ids, given = shared_array(1), shared_array(1, np.float64)
+    ids[0], given[0] = buffer.ids()[-1], 1000
+
+    def raise_it(applied):
+        given[0] += 2
+
+    row = rows(2, 0)
+    with Stepped(lambda: buffer.update_priorities(ids, given), raise_it) as child:
+        for finish in child.pauses():
+            largest = given[0] + 1
+            buffer.update_priorities(ids, [largest])
+            finish()
+            ids[0] = buffer.add(row)
+            assert buffer.priorities(ids) == largest
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda buffer: buffer.sample(2, n_step=3, gamma=GAMMA),
+        lambda buffer: buffer.sample_sequences(1, 2, burn_in=1),
+    ],
+    ids=["n_step", "sequences"],
+)
+def test_a_reader_that_is_lapped_at_any_instruction_gets_whole_rows(buffer, read):
+    laps = itertools.cycle([rows(stream, np.arange(9 * 24)) for stream in range(3)])
+    with Stepped(lambda: read(buffer), check) as child:
+        for finish in child.pauses():
+            buffer.extend(next(laps))
+            finish()
+
+
+def test_a_row_committed_at_any_instruction_of_a_read_is_whole_or_absent(buffer):
+    insides = Insides(buffer)
+    ids = buffer.extend(EPISODE)[:1]
+    row = insides.rows[ids[0] % CAPACITY]
+    whole, half_written = row.copy(), row.copy()
+    half_written[0] = claim_of(insides.store.seats.own)
+    half_written[4:] = insides.rows[(ids[0] + 3) % CAPACITY, 4:]
+
+    def read():
+        with contextlib.suppress(KeyError):
+            return buffer.get(ids, n_step=2, gamma=GAMMA)
+
+    with Stepped(read, lambda batch: batch and check(batch)) as child:
+        row[:] = half_written
+        for finish in child.pauses():
+            row[:] = whole
+            finish()
+            row[:] = half_written
