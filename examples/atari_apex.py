@@ -65,13 +65,17 @@ class Network(nn.Module):
                 nn.init.kaiming_normal_(layer.weight)
                 nn.init.zeros_(layer.bias)
         # These are published and saved with the parameters.
-        self.register_buffer("background", torch.zeros(4, 84, 84))
+        self.register_buffer("background", torch.zeros(1, 4, 84, 84))
         self.register_buffer("updates", torch.tensor(0))
+        self.to(memory_format=torch.channels_last)  # The faster layout for small convolutions.
 
-    def forward(self, obs):
-        # Taking away the background leaves what moves, so learning starts much sooner.
-        pixels = obs.float().sub_(self.background).mul_(1 / 64)
-        outputs = self.layers(pixels.contiguous(memory_format=torch.channels_last))
+    def pixels(self, obs):
+        """The input for these stacks. Without the background, what moves stands out."""
+        obs = torch.as_tensor(obs).contiguous(memory_format=torch.channels_last)
+        return obs.float().sub_(self.background).mul_(1 / 64)
+
+    def forward(self, pixels):
+        outputs = self.layers(pixels)
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
 
@@ -86,7 +90,7 @@ def collect(collector, buffer, weights, game):
     weights.pull(network)
     recorder = sr.Recorder(buffer, envs)
     obs, _ = recorder.reset(seed=collector.seed)
-    values = network(torch.from_numpy(obs)).numpy()
+    values = network(network.pixels(obs)).numpy()
     returns = np.zeros(ENVS)
     trail = collections.deque(maxlen=N_STEP)
     while True:
@@ -97,7 +101,7 @@ def collect(collector, buffer, weights, game):
         ended = terminated | truncated
         trail.append((recorder.ids, values[np.arange(ENVS), action], reward, ended))
         weights.pull(network)
-        values = network(torch.from_numpy(obs)).numpy()
+        values = network(network.pixels(obs)).numpy()
 
         # Actor-side priorities: the n-step error of the oldest rows, from values already at hand.
         if len(trail) == N_STEP:
@@ -116,10 +120,11 @@ def collect(collector, buffer, weights, game):
 def learn(network, target, optimizer, batch):
     """Make one update, and return its loss and each row's error."""
     with torch.no_grad():
-        best = network(batch["next_obs"]).argmax(1, keepdim=True)
-        future = target(batch["next_obs"]).gather(1, best).squeeze(1)
+        pixels = network.pixels(batch["next_obs"])
+        future = target(pixels).gather(1, network(pixels).argmax(1, keepdim=True)).squeeze(1)
     wanted = batch["reward"] + batch.discount * future
-    taken = network(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
+    pixels = network.pixels(batch["obs"])
+    taken = network(pixels).gather(1, batch["action"][:, None]).squeeze(1)
     loss = (batch.weights * nn.functional.huber_loss(taken, wanted, reduction="none")).mean()
     optimizer.zero_grad()
     loss.backward()
@@ -275,7 +280,6 @@ def main(argv=None):
         if updates == 0:
             frames = torch.from_numpy(buffer.latest(256, keys=["obs"])["obs"][:, -1])
             network.background[:] = frames.median(0).values
-            sr.hard_update(target, network)
 
         progress = Progress(buffer, collectors, run["curve"], run["scores"])
         deadline = time.monotonic() + args.seconds

@@ -1,4 +1,4 @@
-"""Soft actor-critic on Pendulum in one process: `add` and `sample` replace a hand-written buffer."""
+"""Soft actor-critic on Pendulum in one process, where a hand-written buffer would be."""
 
 import argparse
 import copy

@@ -24,6 +24,7 @@ MAX_SHARE = 0.9  # A window's priority mixes its largest and its mean error, as 
 MIN_SIZE = 1_000
 SYNC_EVERY = 25
 EVALUATE_EVERY = 500
+TARGET_RETURN = 475
 
 
 def make_envs(count):
@@ -103,7 +104,7 @@ def evaluate(network, seed, episodes=100):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--updates", type=int, default=5_000)
+    parser.add_argument("--updates", type=int, default=5_000, help="the most to make")
     parser.add_argument("--memoryless", action="store_true", help="forget the state at each step")
     args = parser.parse_args(argv)
 
@@ -147,6 +148,9 @@ def main(argv=None):
                 score = evaluate(network, seed=args.seed + updates)
                 steps = buffer.stats()["added"]
                 print(f"update {updates:6}  steps {steps:7}  return {score:5.1f}", flush=True)
+                if score >= TARGET_RETURN:
+                    print(f"reached {TARGET_RETURN}")
+                    break
 
 
 if __name__ == "__main__":
