@@ -164,7 +164,8 @@ def _draw_priorities(axes: Axes, priorities: np.ndarray) -> None:
     title = f"priorities of {len(priorities):,} rows"
     if positive.size and positive.max() > 100 * positive.min():
         axes.set_xscale("log")
-        axes.hist(positive, np.geomspace(positive.min(), positive.max(), _BINS + 1), color=_COLOUR)
+        edges = np.geomspace(positive.min(), positive.max(), _BINS + 1)
+        axes.hist(positive, edges.tolist(), color=_COLOUR)
         if zeros := len(priorities) - len(positive):
             title += f" ({zeros:,} at 0 not shown)"
     else:

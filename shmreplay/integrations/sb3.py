@@ -178,7 +178,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def __setstate__(self, state: tuple[dict[str, Any], np.ndarray]) -> None:
         attributes, checkpoint = state
-        vars(self).update(attributes, _seed=_seed_from_numpy())
+        self.__dict__.update(attributes, _seed=_seed_from_numpy())
         options: dict[str, Any] = {"directory": self._directory, "seed": self._seed}
         with _scratch_file(self._directory) as path:
             checkpoint.tofile(path)
