@@ -224,7 +224,7 @@ class Soak:
         assert np.array_equal(buffer.ids(), ids[-CAPACITY:]), "capacity was lost"
 
     def check_resources(self):
-        """Compare the least of the second quarter and of the last: saving takes more for a while."""
+        """Compare the second quarter with the last, each at its least, since saves come and go."""
         _, early, _, late = np.array_split(np.array(self.resources), 4)
         memory, descriptors = (late.min(axis=0) - early.min(axis=0)).max(axis=0).tolist()
         self.figures["most bytes gained by a process"] = memory
