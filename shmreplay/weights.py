@@ -30,6 +30,8 @@ class SharedWeights:
     Construction publishes the first version. It pickles as its name and closes like a buffer.
     """
 
+    _handle: "_Handle | None"
+
     def __init__(self, source: Any) -> None:
         layout = Layout.of(source)
 
@@ -71,7 +73,7 @@ class SharedWeights:
             raise header.damaged(block.path, "its list of arrays cannot be parsed") from None
         if _body_bytes(layout) != len(block.body):
             raise header.damaged(block.path, "its size does not match its list of arrays")
-        self._handle: _Handle | None = _Handle(block, layout)
+        self._handle = _Handle(block, layout)
 
     def _live_handle(self) -> "_Handle":
         handle = self._handle

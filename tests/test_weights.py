@@ -78,8 +78,7 @@ def test_a_module_gets_parameters_and_buffers_in_place():
         assert weights.pull(target)
         assert_same_state(target, source)
 
-        source(torch.ones(4, 2, 2, 2)).sum().backward()
-        torch.optim.SGD(source.parameters(), 0.1).step()
+        source.load_state_dict(network(2).state_dict())
         weights.publish(source)
         with torch.inference_mode():
             assert weights.pull(target)

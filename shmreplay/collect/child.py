@@ -1,5 +1,6 @@
 """What runs in a collector's process."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -8,6 +9,8 @@ import threading
 import traceback
 import warnings
 from typing import Any
+
+import multiprocess
 
 from shmreplay.collect import janitor
 from shmreplay.collect.job import Job
@@ -19,7 +22,6 @@ _RETRY_AFTER = 0.01
 # What a collector tells its supervisor, each with a detail.
 STARTED = "started"
 FAILED = "failed"  # The traceback.
-LEAVING = "leaving"  # The pids of its descendants.
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -92,7 +94,7 @@ class _Stop:
             raise self.exit
 
 
-def main(job: Job, collector: Collector, status: Mailbox, parent: tuple[int, int | None]) -> None:
+def main(job: Job, collector: Collector, status: Mailbox, parent: tuple[int, int]) -> None:
     """Run the job. `parent` is a pid and its start time."""
 
     def tell(event: str, detail: Any = None) -> None:
@@ -100,6 +102,7 @@ def main(job: Job, collector: Collector, status: Mailbox, parent: tuple[int, int
 
     if janitor.start_time(parent[0]) != parent[1]:  # It died, perhaps before telling the janitor.
         return
+    janitor.mark_family(parent[1])
     tell(STARTED)
     stop = _Stop()
     try:
@@ -108,16 +111,23 @@ def main(job: Job, collector: Collector, status: Mailbox, parent: tuple[int, int
             job.run(collector)
         finally:
             stop.armed = False
-            tell(LEAVING, janitor.descendants([os.getpid()]))
     except BaseException as error:
         if stop.exit is None:
             if isinstance(error, SystemExit) and error.code in (None, 0):
                 return
             tell(FAILED, traceback.format_exc())
+            _end_children()
             sys.exit(1)
         # Native code may wrap the exit in another error. A clean-up that fails after being
         # interrupted at an arbitrary point is worth showing, but does not fail the run.
         if stop.exit not in (error, error.__cause__):
             traceback.print_exc()
     if stop.exit:
+        _end_children()
         raise stop.exit
+
+
+def _end_children() -> None:
+    """The interpreter would wait for them before it exits."""
+    for process in (*multiprocessing.active_children(), *multiprocess.active_children()):
+        process.terminate()

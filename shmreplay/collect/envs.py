@@ -74,7 +74,7 @@ class Reader:
         next_obs = obs
         if was_reset is not None and self._mode == SAME_STEP:
             next_obs = nested.snapshot(obs)
-            for index in np.flatnonzero(was_reset):
+            for index in np.flatnonzero(was_reset).tolist():
                 nested.put(next_obs, index, _column(info, "final_obs")[index])
         dropped = was_reset if self._mode == NEXT_STEP else None
         return Outcome(obs, next_obs, reward, terminated, truncated, self._ended, dropped)

@@ -4,25 +4,28 @@ No process can clean up after its own SIGKILL, and a collector may be stopped or
 code, so the job needs a process of its own. This file is also its script, and so imports only the
 standard library.
 
-The parent writes one line per order: a collector's pid and pids of its family, or `stop`.
+The parent writes one line per order: a collector's pid, or `stop`.
 """
 
 import contextlib
 import glob
 import math
 import os
+import resource
 import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 GRACE = 5.0  # Seconds for a collector's `finally` clauses.
 _LEFTOVER_GRACE = 1.0  # Seconds for the processes that a collector leaves behind.
 _KILL_PATIENCE = 5.0  # A process inside a stuck driver does not die of SIGKILL.
 _WATCHING_TICK = 0.1
 _STOPPING_TICK = 0.01
+_RLIMIT_LOCKS = 10
+_PID_BITS = 22
 
 
 class Janitor:
@@ -30,15 +33,15 @@ class Janitor:
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, str(os.getpid())],
+            [sys.executable, "-I", "-S", __file__, *map(str, identity())],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
             start_new_session=True,
         )
 
-    def watch(self, collector: int, relatives: Iterable[int] = ()) -> None:
-        self._order(" ".join(map(str, (collector, *relatives))))
+    def watch(self, collector: int) -> None:
+        self._order(str(collector))
 
     def stop(self) -> None:
         """End every watched process, and wait for that."""
@@ -66,6 +69,32 @@ def start_time(pid: int) -> int | None:
     return None if state in b"ZX" and threads <= 1 else started
 
 
+def identity() -> tuple[int, int]:
+    """This process's pid and start time."""
+    return os.getpid(), start_time(os.getpid()) or 0
+
+
+def mark_family(parent_start: int) -> None:
+    """Mark this collector and its future descendants, with a limit that Linux does not use.
+
+    Unlike a parent or a process group, the mark stays with a daemon or an orphan.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        _, hard = resource.getrlimit(_RLIMIT_LOCKS)
+        resource.setrlimit(_RLIMIT_LOCKS, (_mark(parent_start, os.getpid()), hard))
+
+
+def _mark(parent_start: int, collector: int) -> int:
+    return parent_start << _PID_BITS | collector
+
+
+def _bearers(mark: int) -> Iterator[int]:
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark:
+                yield pid
+
+
 def descendants(pids: Iterable[int]) -> set[int]:
     found: set[int] = set()
     parents = list(pids)
@@ -79,15 +108,17 @@ def descendants(pids: Iterable[int]) -> set[int]:
 
 
 class _Family:
-    """A collector's process group, and every descendant seen so far, which may have left it."""
+    """A collector's process group, every descendant seen so far, and whatever bears its mark."""
 
-    def __init__(self, collector: int) -> None:
+    def __init__(self, collector: int, parent_start: int) -> None:
         self._collector = collector
+        self._mark = _mark(parent_start, collector)
         self._members: dict[int, int] = {}
         self._deadline = math.inf
         self._orphaned = False
+        self._adopt([collector])
 
-    def adopt(self, pids: Iterable[int]) -> None:
+    def _adopt(self, pids: Iterable[int]) -> None:
         for pid in pids:
             if (started := start_time(pid)) is not None:
                 self._members.setdefault(pid, started)
@@ -95,7 +126,9 @@ class _Family:
     def advance(self, stopping: bool) -> bool:
         """Take the next step towards the family's end, if one is due; return whether it lives."""
         self._members = {pid: at for pid, at in self._members.items() if start_time(pid) == at}
-        self.adopt(descendants(self._members))
+        if self._collector not in self._members:
+            self._adopt(_bearers(self._mark))
+        self._adopt(descendants(self._members))
         now = time.monotonic()
         if self._collector not in self._members and not self._orphaned:
             self._orphaned = True
@@ -119,11 +152,11 @@ def _send(pids: Iterable[int], *signals: int) -> None:
                 os.kill(pid, number)
 
 
-def _serve(parent: int) -> None:
+def _serve(parent: int, parent_start: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.set_blocking(0, False)
-    families: dict[int, _Family] = {}
+    families: list[_Family] = []
     stopping = False
     unread = b""
     while families or not stopping:
@@ -138,10 +171,9 @@ def _serve(parent: int) -> None:
             if order == b"stop":
                 stopping = True
             else:
-                pids = list(map(int, order.split()))
-                families.setdefault(pids[0], _Family(pids[0])).adopt(pids)
-        families = {pid: family for pid, family in families.items() if family.advance(stopping)}
+                families.append(_Family(int(order), parent_start))
+        families = [family for family in families if family.advance(stopping)]
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(*map(int, sys.argv[1:]))

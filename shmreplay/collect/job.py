@@ -3,6 +3,8 @@
 import ast
 import contextlib
 import io
+import multiprocessing.context
+import multiprocessing.reduction
 import os
 import sys
 import tokenize
@@ -10,6 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from multiprocess.context import get_spawning_popen
 from multiprocess.reduction import ForkingPickler
 
 from shmreplay.collect.mailbox import Mailbox
@@ -30,7 +33,12 @@ class Job:
         # Not through the pipe that starts the child: a large write to it blocks the parent while
         # the child imports, and for ever if the child dies there.
         pickled = io.BytesIO()
-        _Pickler(pickled).dump((self._target, self._args))
+        # The standard library's queues and locks pickle only while it thinks that it spawns.
+        multiprocessing.context.set_spawning_popen(get_spawning_popen())
+        try:
+            _Pickler(pickled).dump((self._target, self._args))
+        finally:
+            multiprocessing.context.set_spawning_popen(None)
         self._parcel = Mailbox()
         self._parcel.post(pickled.getvalue())
         return _PackedJob, (self._parcel,)
@@ -66,6 +74,13 @@ class _Pickler(ForkingPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, recurse=True)
         self._importable = _names_defined_on_import()
+        # Not torch's reducers, with which a collector would share the learner's own tensors.
+        standard = multiprocessing.reduction.ForkingPickler(io.BytesIO()).dispatch_table
+        self.dispatch_table |= {
+            kind: reduce
+            for kind, reduce in standard.items()
+            if getattr(reduce, "__module__", "").startswith("multiprocessing.")
+        }
 
     def reducer_override(self, value: Any) -> Any:
         is_code = isinstance(value, FunctionType | type) and value.__module__ == "__main__"

@@ -4,7 +4,6 @@ It does all of that itself because Python raises Ctrl-C only in the main thread,
 can be interrupted halfway.
 """
 
-import os
 import pickle
 import signal
 import threading
@@ -40,10 +39,9 @@ class _Worker:
         self.started = False
         self.returned = False
         collector = child.Collector(index, restarts, seed, self.reports)
-        parent = (os.getpid(), janitor.start_time(os.getpid()))
         self.process = context.Process(
             target=child.main,
-            args=(job, collector, self.status, parent),
+            args=(job, collector, self.status, janitor.identity()),
             name=f"collector-{index}",
             daemon=False,  # A daemon may not have children.
         )
@@ -173,14 +171,10 @@ class Supervisor:
             event, detail = pickle.loads(message.body)
             if event == child.STARTED:
                 worker.started = True
-            elif event == child.LEAVING:
-                self._janitor.watch(worker.pid, detail)
             elif not self.failure:
                 self.failure = f"collector {worker.index} raised an exception:\n\n{detail}"
 
     def _end_workers(self) -> None:
-        for worker in self.workers:
-            self._read_status(worker)
         self._janitor.stop()
         for worker in self.workers:
             worker.process.kill()  # In case the janitor itself was killed.

@@ -28,15 +28,17 @@ def die(collector):
 
 
 def start_family():
-    """A child process, one in a session of its own, and one that ignores SIGTERM."""
+    """A child process, a daemon, and one that ignores SIGTERM."""
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
     child.start()
-    detached = subprocess.Popen(["sleep", str(PATIENCE)], start_new_session=True)
+    daemon = subprocess.check_output(
+        ["sh", "-c", f"sleep {PATIENCE} >/dev/null & echo $!"], start_new_session=True
+    )
     deaf = subprocess.Popen(
         ["sh", "-c", f"trap '' TERM; echo; exec sleep {PATIENCE}"], stdout=subprocess.PIPE
     )
     deaf.stdout.readline()
-    return [child.pid, detached.pid, deaf.pid]
+    return [child.pid, int(daemon), deaf.pid]
 
 
 def raise_family(collector, folder):

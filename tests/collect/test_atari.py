@@ -75,7 +75,7 @@ def test_short_lives_still_share_frames_and_expire_nothing_early(make_buffer, mo
 
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        for _ in range(capacity):
+        for _ in range(capacity * 6 // 10):  # Two envs, so the ring wraps.
             recorder.step(np.array([1, 1]))
 
     assert len(buffer) == capacity and buffer.nbytes < 2 * 84 * 84 * capacity

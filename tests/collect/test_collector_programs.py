@@ -118,12 +118,11 @@ def blocks_of(program):
 
 
 def family_of(program):
-    """Every process beneath the program, once its collector has started its own."""
+    """The processes that the program names, and every other one beneath it."""
     assert select.select([program.stdout], [], [], PATIENCE)[0]
     reported = json.loads(program.stdout.readline())
-    family = janitor.descendants([program.pid])
-    assert family > set(reported) and len(blocks_of(program)) == 2
-    return family
+    assert len(blocks_of(program)) == 2
+    return {*reported, *janitor.descendants([program.pid])}
 
 
 def test_ctrl_c_leaves_no_process_and_no_block(start, tmp_path):
@@ -140,7 +139,9 @@ def test_ctrl_c_leaves_no_process_and_no_block(start, tmp_path):
 
 
 def test_ctrl_c_while_collectors_start_is_as_clean(start):
-    program = start(FAMILY.replace("jobs.next_reports(collectors, 1)[0][\"pids\"]", "collectors.pids"))
+    program = start(
+        FAMILY.replace('jobs.next_reports(collectors, 1)[0]["pids"]', "collectors.pids")
+    )
     family = family_of(program)
 
     os.killpg(program.pid, signal.SIGINT)

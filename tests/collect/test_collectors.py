@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -12,9 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import collector_jobs as jobs
+import multiprocess
 import numpy as np
 import pytest
 from collector_jobs import PATIENCE, is_running, next_reports, wait_until
+from gymnasium.vector import AsyncVectorEnv
+from scripted_envs import Counter
 
 import shmreplay as sr
 from shmreplay.collect import child, janitor
@@ -42,6 +46,27 @@ def test_a_lambda_runs_in_each_process_with_its_closure_and_arguments(buffer, st
     assert sorted(buffer.latest()["x"]) == [10, 11]
     assert {report["pid"] for report in collectors.reports()} == set(collectors.pids)
     assert len({os.getpid(), *collectors.pids}) == 3
+
+
+def test_queues_events_and_values_of_either_library_can_be_arguments():
+    def answer(collector, *groups):
+        for event, queue, value in groups:
+            value.value = event.wait(PATIENCE)
+            queue.put("done")
+
+    contexts = [library.get_context("spawn") for library in (multiprocessing, multiprocess)]
+    groups = [(each.Event(), each.Queue(), each.Value("i")) for each in contexts]
+    with sr.Collectors(answer, 1, args=groups):
+        for event, queue, value in groups:
+            event.set()
+            assert queue.get(timeout=PATIENCE) == "done" and value.value == 1
+
+
+def test_a_tensor_argument_is_sent_as_a_copy():
+    tensor = pytest.importorskip("torch").ones(2)
+
+    with sr.Collectors(print, 1, args=(tensor,)):
+        assert not tensor.is_shared()
 
 
 def test_reports_come_once_and_in_order_however_many_wait():
@@ -257,6 +282,27 @@ def test_the_children_of_a_killed_collector_go_with_it(tmp_path):
         pids = next_reports(collectors, 1)[0]["pids"]
         os.kill(pids[0], signal.SIGKILL)
         wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_a_collector_may_step_an_async_env_and_gets_each_published_policy(make_buffer):
+    def collect(collector, buffer, weights):
+        env = AsyncVectorEnv([partial(Counter, 3)] * 2, context="fork")
+        recorder, policy = sr.Recorder(buffer, env), {"action": np.zeros(2, int)}
+        recorder.reset(seed=collector.seed)
+        while True:
+            weights.pull(policy)
+            recorder.step(policy["action"])
+
+    buffer = make_buffer(64, sr.fields_for(Counter(3)))
+    weights = sr.SharedWeights({"action": [1, 1]})
+    with weights, forked(collect, 1, args=(buffer, weights)) as collectors:
+        buffer.wait(8, PATIENCE)
+        assert set(buffer.sample(32)["action"]) == {1}
+        weights.publish({"action": [2, 2]})
+        wait_until(lambda: set(buffer.sample(32)["action"]) == {2})
+        workers = janitor.descendants(collectors.pids)
+
+    assert len(workers) == 2 and not any(map(is_running, workers))
 
 
 def test_a_collector_that_waits_for_a_rate_limit_stops_cleanly(make_buffer):
