@@ -36,9 +36,9 @@ class Insides:
     def claimed_slots(self):
         return sum(int((slots[:, layout.STAMP] < 0).sum()) for slots in [self.rows, *self.tags])
 
-    def stop_inside_write(self, count):
-        """Leave the block as if this handle had stopped with the next `count` slots claimed."""
-        seat = self.store.seats.own
+    def stop_inside_write(self, count, seat=None):
+        """As if this handle, or that in `seat`, had stopped with the next `count` slots claimed."""
+        seat = self.store.seats.own if seat is None else seat
         self.seats[seat, ENTERED] += 1
         ids = self.head + np.arange(count)
         self.control[HEAD] += count

@@ -55,22 +55,35 @@ def updater(buffer):
     return Stepped(lambda: buffer.update_priorities(ids, priorities), raise_priorities), ids
 
 
+def clearer(buffer):
+    return Stepped(buffer.clear, lambda _: buffer.extend(LAP)), None
+
+
+def repairer(buffer):
+    """Cleans up after a dead writer, again and again."""
+    insides = Insides(buffer)
+
+    def leave_a_dead_writer(batch):
+        buffer.extend(LAP)
+        insides.stop_inside_write(20, seat=100)
+        insides.store.seats.next_probe = 0
+
+    return Stepped(lambda: buffer.sample(1), leave_a_dead_writer), None
+
+
 def assert_rows_stay(insides, acknowledged):
     due = acknowledged[acknowledged >= insides.head - CAPACITY]
     check(insides.buffer.get(due))
 
 
-@pytest.mark.parametrize("call", ["add", "update_priorities", "clear"])
-def test_a_kill_at_any_instruction_is_mended_by_the_next_call(buffer, tmp_path, call):
+@pytest.mark.parametrize("start", [adder, updater, clearer, repairer])
+def test_a_kill_at_any_instruction_is_mended_by_the_next_call(buffer, tmp_path, start):
     """A copy of the block is what a kill leaves: the same bytes, and nobody's lock."""
-    if call == "clear":
-        child = Stepped(buffer.clear, lambda _: buffer.extend(LAP))
-    else:
-        child, _ = adder(buffer) if call == "add" else updater(buffer)
+    child, _ = start(buffer)
     block = Insides(buffer).store.block
     header = Path(block.path).read_bytes()[: -len(block.body)]
     with child:
-        acknowledged = buffer.ids()[: 0 if call == "clear" else None]
+        acknowledged = buffer.ids()[: 0 if start is clearer else None]
         copies = (block.body.tobytes() for _ in child.steps())
         states = [state for state, _ in itertools.groupby(copies)]
 

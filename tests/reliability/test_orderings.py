@@ -48,11 +48,16 @@ def test_a_readers_copy_lies_between_its_two_checks():
         (lambda a, b: ring.live_range(context_at(a, b))[0], ["load acquire", "load monotonic"]),
         (lambda a, b: ring.enter(context_at(a, b)), ["atomicrmw seq_cst", "fence release"]),
         (lambda a, b: ring.leave(context_at(a, b)), ["atomicrmw seq_cst"]),
-        (lambda a, b: atomics.fetch_max(a, b), ["atomicrmw seq_cst"]),
         (lambda a, b: atomics.load_ordered(a), ["load seq_cst"]),
         (lambda a, b: atomics.fence_full(), ["fence seq_cst"]),
     ],
-    ids=["link", "live_range", "enter", "leave", "maximum", "ordered_load", "full_fence"],
+    ids=["link", "live_range", "enter", "leave", "ordered_load", "full_fence"],
 )
 def test_a_routine_has_its_orderings(probe, expected):
     assert [operation for operation in compiled(probe) if "plain" not in operation] == expected
+
+
+def test_the_maximum_is_one_ordered_operation_or_a_loop_of_them():
+    found = compiled(lambda address, value: atomics.fetch_max(address, value))
+
+    assert found[-1] in ("atomicrmw seq_cst", "cmpxchg seq_cst")

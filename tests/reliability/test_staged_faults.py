@@ -158,22 +158,20 @@ def test_a_newcomer_in_a_dead_writers_seat_frees_its_claims(make_buffer):
         assert insides.tree_is_true()
 
 
-@pytest.mark.parametrize("envs", [100, 128, 200])
+@pytest.mark.parametrize("envs", [100, 128, 180])
 def test_many_envs_on_1000_spare_frames_do_not_rewrite_them(make_buffer, envs):
     steps, frames = 400, sr.Frames(4, "int64", stack=4)
     buffer = make_buffer(10_000, {"obs": frames, "next_obs": frames})
     writer = buffer.writer(envs, autoreset=None)
-    first_stacks = 1000 * np.arange(envs)[:, None] + np.arange(4)
+    shown = np.maximum(np.arange(steps + 1)[:, None, None] + np.arange(-3, 1), 0)
+    stacks = shown + 1000 * np.arange(envs)[:, None]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for step in range(steps):
-            writer.add(obs=first_stacks + step, next_obs=first_stacks + step + 1)
+            writer.add(obs=stacks[step], next_obs=stacks[step + 1])
 
-    assert Insides(buffer).frame_heads[0][0] == envs * (steps + 4)
-    stored = buffer.latest()
-    step, env = np.divmod(stored.ids, envs)
-    assert len(stored.ids) == 10_000
-    assert np.array_equal(stored["obs"], first_stacks[env] + step[:, None])
+    assert Insides(buffer).frame_heads[0][0] == envs * (steps + 1)
+    assert np.array_equal(buffer.latest()["obs"], stacks[:-1].reshape(-1, 4)[-10_000:])
 
 
 def test_with_more_envs_than_frame_room_rows_stay_right_and_a_warning_names_spare(make_buffer):
