@@ -13,9 +13,10 @@ import shmreplay as sr
 
 ENVS = 4  # In each collector.
 EPSILON = np.geomspace(0.4, 0.02, ENVS)  # Each env explores at a rate of its own.
+SCALE = np.array([1.0, 1.0, 10.0, 2.0], np.float32)  # Brings the pole's angle up to the rest.
 CAPACITY = 50_000
 BATCH_SIZE = 128
-N_STEP = 5
+N_STEP = 10
 GAMMA = 0.99
 SYNC_EVERY = 50
 EVALUATE_EVERY = 250
@@ -23,7 +24,8 @@ TARGET_RETURN = 475
 
 
 def make_envs(count):
-    return gym.make_vec("CartPole-v1", count)
+    envs = gym.make_vec("CartPole-v1", count)
+    return gym.wrappers.vector.TransformObservation(envs, lambda obs: obs * SCALE)
 
 
 def make_network():
