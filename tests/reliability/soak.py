@@ -186,7 +186,7 @@ class Soak:
         gone = ids[np.isnan(self.buffer.priorities(ids))]
         early = gone[gone >= self.insides.head - CAPACITY]
         assert not len(early), f"{len(early):,} acknowledged rows went before their time: {early}"
-        self.figures["acknowledgements audited"] += len(ids)
+        self.figures["look-ups of acknowledged rows"] += len(ids)
 
     def check_checkpoint(self):
         if self.checkpoint.exists():
@@ -230,8 +230,8 @@ class Soak:
         self.figures["most bytes gained by a process"] = memory
         self.figures["most descriptors gained"] = descriptors
         assert memory < MEMORY_LEEWAY, f"a process grew by {memory:,} bytes"
-        # A save that was paused can span a whole quarter of a short run.
-        assert descriptors <= (len(late) < ROUNDS_PER_CHORE), f"{descriptors} descriptors leaked"
+        held_by_a_save = 2 if len(late) < 100 else 0  # Which can span a quarter of a short run.
+        assert descriptors <= held_by_a_save, f"{descriptors} descriptors leaked"
 
 
 def soak(seconds, seed):

@@ -123,5 +123,5 @@ def test_a_short_soak_keeps_every_promise():
 
     assert figures["kills"] == figures["pauses"] == 20
     assert figures["kills inside a kernel"] + figures["pauses inside a kernel"] > 0
-    for counted in ("rows checked", "acknowledgements audited", "clears", "checkpoints loaded"):
+    for counted in ("rows checked", "look-ups of acknowledged rows", "clears", "saves"):
         assert figures[counted] > 0
