@@ -10,12 +10,14 @@ import numpy as np
 from shmreplay import checks
 from shmreplay.collect import nested
 from shmreplay.collect.spaces import pettingzoo_support
-from shmreplay.values import to_array
+from shmreplay.values import FLOAT64, to_array
 
 # The values of Gymnasium's AutoresetMode.
 NEXT_STEP = "NextStep"
 SAME_STEP = "SameStep"
 DISABLED = "Disabled"
+
+_INT32 = np.dtype(np.int32)
 
 
 class Outcome(NamedTuple):
@@ -65,10 +67,14 @@ class Reader:
     ) -> Outcome:
         if type(obs) is not np.ndarray:
             obs = nested.snapshot(obs)  # For its keys.
-        ended = np.logical_or(to_array(terminated), to_array(truncated))
-        if self._ended is None and not (np.count_nonzero(ended) or self.answers_in_parts):
+        if type(reward) is np.ndarray and reward.dtype is _INT32:
+            reward = reward.astype(FLOAT64)  # ALE's. This is exact, and kernels take it as it is.
+        flags = to_array(terminated), to_array(truncated)
+        # A step leaves the cache cold, which makes a ufunc far dearer than a look at the bytes.
+        flagged = any(flags[0].tobytes() + flags[1].tobytes())
+        if self._ended is None and not (flagged or self.answers_in_parts):
             return Outcome(obs, obs, reward, terminated, truncated)
-        ended = ended.reshape(-1)
+        ended = np.logical_or(*flags).reshape(-1)
         was_reset = self._find_resets(ended, info)
         self._ended = ended if ended.any() else None
         next_obs = obs
