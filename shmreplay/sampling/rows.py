@@ -17,7 +17,7 @@ from shmreplay.sampling.source import draw_whole, replace_lost
 from shmreplay.sampling.uniform import Listed
 from shmreplay.values import INT64, NO_INTS
 
-_LATEST_ATTEMPTS = 4
+_ATTEMPTS = 4
 
 
 class UnknownIdError(KeyError, ValueError):
@@ -83,16 +83,16 @@ def get(reader: Reader, ids: Any, n_step: Any, gamma: Any, keys: Keys) -> Batch:
 def latest(reader: Reader, count: Any, keys: Keys) -> Batch:
     if count is not None:
         count = checks.integer("n", count, 0)
-        for _ in range(_LATEST_ATTEMPTS):
+        for _ in range(_ATTEMPTS):
             batch, lost = _fetch(reader, scan.newest(reader.context, count), keys)
             if not lost:
                 return batch
-    return those_left(reader, scan.newest(reader.context, count), keys)
+    return _all_of(reader, lambda: scan.newest(reader.context, count), keys)
 
 
 def starts(reader: Reader, batch_size: Any, keys: Keys) -> Batch:
     if batch_size is None:
-        return those_left(reader, reader.episodes.starts().copy(), keys)
+        return _all_of(reader, lambda: reader.episodes.starts().copy(), keys)
     plan = reader.plan((checks.integer("batch_size", batch_size, 1),), keys, PLAIN)
     slab, arrays = plan.take(reader.allocate)
     source = Listed(reader.context, reader.rng, "first rows of episodes", reader.episodes.starts)
@@ -128,6 +128,17 @@ def those_left(reader: Reader, ids: np.ndarray, keys: Keys) -> Batch:
         rows = slice(lost, None) if (ids[:lost] == LOST).all() else kept
         batch = batch._map(lambda array: array[rows])
         batch.ids = ids[kept]
+    return batch
+
+
+def _all_of(reader: Reader, listing: Callable[[], np.ndarray], keys: Keys) -> Batch:
+    """The listed rows, listed again if writers took much of the ring in the meantime."""
+    store = reader.store
+    for _ in range(_ATTEMPTS):
+        lowest, _ = store.live_range()
+        batch = those_left(reader, listing(), keys)
+        if 2 * (store.live_range()[0] - lowest) < store.capacity:
+            break
     return batch
 
 

@@ -19,7 +19,9 @@ from shmreplay.values import NO_INTS
 Masses = np.ndarray | None  # None if all are equal.
 
 _ROUNDS_PER_SCAN = 8
-_WRITE_PATIENCE = 0.05  # A write in flight can leave a tiny ring without rows for a moment.
+# Beside writers, too few rows must be seen this often and this long: a write in flight can empty
+# a tiny ring for a moment, and a scan that is lapped finds nothing.
+_SHORTAGES, _SHORTAGE_SECONDS = 4, 0.05
 _GIVE_UP_ROUNDS, _GIVE_UP_SECONDS = 64, 2.0
 
 
@@ -84,9 +86,10 @@ def replace_lost(
     """Draw for each `LOST` id. `fetch(ids, positions)` reads those, and marks failures `LOST`."""
     store = source.context.store
     needed = 1 if replace else len(ids)
-    if (size := source.size()) < needed:
+    before = store.live_range()
+    if (size := source.size()) < needed and before[0] == store.live_range()[0]:
         raise _too_few(source, size, needed)
-    started = time.monotonic()
+    started, shortages = time.monotonic(), 0
     for attempt in itertools.count(1):
         missing = np.flatnonzero(ids == LOST)
         if not len(missing):
@@ -101,7 +104,8 @@ def replace_lost(
             waited = time.monotonic() - started
             if available < needed:
                 settled = before == store.live_range() and not store.seats.any_busy()
-                if settled or waited > _WRITE_PATIENCE:
+                shortages += 1
+                if settled or (shortages >= _SHORTAGES and waited > _SHORTAGE_SECONDS):
                     raise _too_few(source, available, needed)
             elif attempt > _GIVE_UP_ROUNDS and waited > _GIVE_UP_SECONDS:
                 raise EmptyError(
