@@ -44,8 +44,8 @@ COLUMNS = {
 }
 
 
-def make_envs(game):
-    return AtariVectorEnv(game, ENVS, num_threads=1)
+def make_envs(game, count):
+    return AtariVectorEnv(game, count, num_threads=1)
 
 
 class Network(nn.Module):
@@ -84,7 +84,7 @@ class Network(nn.Module):
 def collect(collector, buffer, weights, game):
     torch.set_num_threads(1)
     rng = np.random.default_rng(collector.seed)
-    envs = make_envs(game)
+    envs = make_envs(game, ENVS)
     actions = envs.single_action_space.n
     network = Network(actions)
     weights.pull(network)
@@ -242,7 +242,7 @@ def main(argv=None):
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    envs = make_envs(args.game)
+    envs = make_envs(args.game, 1)
     fields = sr.fields_for(envs, stack=4)  # Each frame is stored once, not eight times.
     network = Network(envs.single_action_space.n).to(device)
     envs.close()

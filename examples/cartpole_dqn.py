@@ -13,10 +13,10 @@ import shmreplay as sr
 
 ENVS = 4  # In each collector.
 EPSILON = np.geomspace(0.4, 0.02, ENVS)  # Each env explores at a rate of its own.
-SCALE = np.array([1.0, 1.0, 10.0, 2.0], np.float32)  # Brings the pole's angle up to the rest.
+SCALE = np.array([2.0, 2.0, 10.0, 2.0], np.float32)  # Brings the pole's angle up to the rest.
 CAPACITY = 50_000
 BATCH_SIZE = 128
-N_STEP = 10
+N_STEP = 5
 GAMMA = 0.99
 SYNC_EVERY = 50
 EVALUATE_EVERY = 250
@@ -28,10 +28,18 @@ def make_envs(count):
     return gym.wrappers.vector.TransformObservation(envs, lambda obs: obs * SCALE)
 
 
-def make_network():
-    return nn.Sequential(
-        nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
-    )
+class Network(nn.Module):
+    """A dueling Q-network."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 3)
+        )
+
+    def forward(self, obs):
+        value, advantages = self.layers(obs).split([1, 2], 1)
+        return 10 * value + advantages - advantages.mean(1, keepdim=True)
 
 
 @torch.no_grad()
@@ -42,7 +50,7 @@ def greedy(network, obs):
 def collect(collector, buffer, weights):
     torch.set_num_threads(1)
     rng = np.random.default_rng(collector.seed)
-    network = make_network()
+    network = Network()
     recorder = sr.Recorder(buffer, make_envs(ENVS))
     obs, _ = recorder.reset(seed=collector.seed)
     while True:
@@ -88,7 +96,7 @@ def main(argv=None):
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    network = make_network()
+    network = Network()
     target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
     parts = {"network": network, "target": target, "optimizer": optimizer}
