@@ -47,10 +47,23 @@ def test_peer_that_cannot_run_is_listed_with_its_reason(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def noise_tape(length):
+    """Sliding stacks like Pong's but small, since loading 16 emulators takes seconds."""
+    frames = np.random.default_rng(0).integers(0, 256, (tapes.ENVS, length + 4, 16, 16), np.uint8)
+    steps = [
+        step | {"obs": frames[:, t : t + 4], "next_obs": frames[:, t + 1 : t + 5]}
+        for t, step in enumerate(tapes.small(length).steps)
+    ]
+    return tapes.Tape(steps, stack_axis=0)
+
+
 @pytest.mark.parametrize(
-    "section", ["concurrent", "atari", "sequences", "nstep", "scaling", "loader", "memory"]
+    "section",
+    ["channels", "concurrent", "atari", "sequences", "nstep", "scaling", "loader", "memory"],
 )
-def test_section_measures_shmreplay_alone(section):
+def test_section_measures_shmreplay_alone(monkeypatch, section):
+    monkeypatch.setattr(tapes, "pong", noise_tape)
+
     results = measure(section, quick=True, alone=True)
 
     assert list(results.sections) == [section]
