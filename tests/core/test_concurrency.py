@@ -10,6 +10,7 @@ from core_rows import EXACT, NUMBER, STEP, assert_distribution, step
 from core_workers import CHECKED_FIELDS, TIMEOUT, read_checked, read_through_laps, write_checked
 
 import shmreplay as sr
+from shmreplay.sampling import scan
 
 FORK = multiprocessing.get_context("fork")
 CAPACITY = 2048
@@ -45,6 +46,7 @@ def test_processes_read_only_whole_rows_while_others_lap_the_ring(make_buffer, p
         children[0].join(TIMEOUT)
     finally:
         stop.value = True
+        children[0].kill()  # It would wait for more laps if this reader has failed.
         for child in children:
             child.join(TIMEOUT)
 
@@ -65,6 +67,39 @@ def test_threads_share_one_handle(make_buffer):
         finally:
             stop.set()
     assert_sound(buffer, sum(writer.result() for writer in writers), drawn)
+
+
+@pytest.mark.parametrize(
+    ("scanner", "read"),
+    [
+        ("links_of", lambda buffer: buffer.sample_starts(4)),
+        ("links_of", lambda buffer: buffer.sample_starts()),
+        ("links_of", lambda buffer: buffer.sample_sequences(4, None, by="episode")),
+        ("links_of", lambda buffer: buffer.sample_sequences(4, 1, by="episode", replace=False)),
+        ("links_of", lambda buffer: buffer.sample(4)),
+        ("newest", lambda buffer: buffer.latest(4)),
+        ("newest", lambda buffer: buffer.sample(4, latest=4)),
+    ],
+    ids=["starts", "all starts", "episodes", "distinct episodes", "ranks", "latest", "recent"],
+)
+def test_a_reader_lapped_while_it_lists_rows_lists_them_again(
+    make_buffer, monkeypatch, scanner, read
+):
+    buffer = make_buffer(8, STEP, priority=sr.Rank())
+    lap = step(np.arange(8), terminated=np.arange(8) % 2)
+    buffer.extend(lap)
+    original = getattr(scan, scanner)
+
+    def scan_then_fall_behind(*arguments):
+        found = original(*arguments)
+        monkeypatch.undo()
+        buffer.extend(lap)
+        return found
+
+    monkeypatch.setattr(scan, scanner, scan_then_fall_behind)
+    ids = read(buffer).ids
+
+    assert len(ids) == 4 and ids.min() >= 8
 
 
 def test_each_thread_has_a_stream_of_its_own(make_buffer):

@@ -1,5 +1,6 @@
 """Where episodes end, what n-step makes of them, and how stacks share their frames."""
 
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -113,6 +114,15 @@ def test_an_episode_ends_where_every_agent_has_either_flag(make_buffer):
     batch = buffer.get(ids[:1], n_step=5, gamma=0.5)
     assert batch["reward"].tolist() == [[1, 20]]
     assert batch.discount.tolist() == [[0, 0.25]]
+
+
+def test_a_flag_without_an_agent_axis_counts_for_every_agent(make_buffer):
+    fields = {"reward": sr.Field(2), "terminated": sr.Field(2), "truncated": sr.Field()}
+    buffer = make_buffer(8, fields)
+    ids = buffer.extend(
+        reward=np.ones((3, 2)), terminated=[[1, 0], [1, 0], [0, 0]], truncated=[0, 1, 0]
+    )
+    assert buffer.get(ids[:1], n_step=3, gamma=0.5).discount.tolist() == [[0, 0.25]]
 
 
 def test_every_next_field_comes_from_the_last_step(make_buffer):
@@ -331,6 +341,19 @@ def test_frames_that_share_nothing_expire_rows_early_with_one_warning(make_buffe
     assert np.isin(buffer.sample(1000).ids, buffer.ids()).all()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_slow_env_expires_no_row_of_a_fast_one(make_buffer):
+    frames = sr.Frames((8, 4), stack=4, axis=-1)
+    buffer = make_buffer(10_000, {"obs": frames, "next_obs": frames})
+    film = np.random.default_rng(0).integers(0, 256, (40_000, 8), np.uint8)
+    stacks = np.lib.stride_tricks.sliding_window_view(film, 4, axis=0)
+    slow = buffer.writer(1, autoreset=None)
+    for turn, start in enumerate(range(100, 36_100, 2000)):
+        slow.add(obs=stacks[turn], next_obs=stacks[turn + 1])
+        buffer.extend(obs=stacks[start : start + 2000], next_obs=stacks[start + 1 : start + 2001])
+        assert len(buffer) == min(10_000, 2001 * (turn + 1))
+
+
 def test_twins_may_be_declared_differently(make_buffer):
     buffer = make_buffer(8, {"obs": sr.Frames(2, stack=2), "next_obs": sr.Field(2, "uint8")})
     buffer.extend(obs=[[0, 1], [1, 2], [7, 7]], next_obs=[[1, 2], [2, 3], [7, 8]])
@@ -359,6 +382,20 @@ def test_merging_many_rows_keeps_their_streams_apart(make_buffer):
     assert_array_equal(copy["next_obs"], original["next_obs"])
     assert_array_equal(copy.steps, original.steps)
     assert_array_equal(target.sample_starts()["obs"], source.sample_starts()["obs"])
+
+
+def test_merging_takes_bounded_memory(make_buffer):
+    source, target = (make_buffer(640, {"x": sr.Field(100_000, "uint8")}) for _ in range(2))
+    for value in range(640):
+        source.add(x=np.full(100_000, value % 256, np.uint8))
+
+    tracemalloc.start()
+    target.extend_from(source)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert peak < source.nbytes / 3
+    assert len(target) == 640 and set(target.latest(1)["x"][0]) == {639 % 256}
 
 
 @pytest.mark.parametrize(

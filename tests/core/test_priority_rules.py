@@ -235,6 +235,13 @@ def test_rows_not_ranked_yet_come_first(holding):
     assert buffer.sample(2, replace=False)["x"].tolist() == [3, 0]
 
 
+def test_between_sorts_the_rarest_stored_row_still_weighs_one(holding):
+    buffer = holding(np.arange(8), sr.Rank(normalize="buffer"))
+    buffer.sample(1)
+    buffer.extend(x=[8, 9, 10])
+    assert buffer.sample(8, replace=False).weights.max() == pytest.approx(1)
+
+
 def test_r2d2_anchors_have_a_stride_and_a_max_and_mean_priority(make_buffer):
     buffer = make_buffer(64, STEP, priority=EXACT)
     buffer.extend(episode(0, 22), priority=1.0 * (np.arange(22) % 4 == 0))
