@@ -28,6 +28,7 @@ LEARNING_RATE = 5e-4
 PUBLISH_EVERY = 20
 SYNC_EVERY = 250
 REPORT_SECONDS = 2.0
+MOST_REPORTS = 300  # A long run reports less often.
 RECENT_GAMES = 20
 
 # What each report shows, and in which format. The curve has the same columns.
@@ -134,16 +135,13 @@ def learn(network, target, optimizer, batch):
 
 
 class Progress:
-    """Prints a line every few seconds, and appends it to `curve`."""
+    """Each report prints what happened since the last one, and appends it to `curve`."""
 
     def __init__(self, buffer, collectors, curve, scores):
         self.buffer, self.collectors, self.curve, self.scores = buffer, collectors, curve, scores
         self.time, self.stats = time.monotonic(), buffer.stats()
         self.losses = []
         print(*(f"{name:>10}" for name in COLUMNS), flush=True)
-
-    def is_due(self):
-        return time.monotonic() - self.time >= REPORT_SECONDS
 
     def report(self, updates):
         now, stats = time.monotonic(), self.buffer.stats()
@@ -282,7 +280,8 @@ def main(argv=None):
             network.background[:] = frames.median(0).values
 
         progress = Progress(buffer, collectors, run["curve"], run["scores"])
-        deadline = time.monotonic() + args.seconds
+        deadline = progress.time + args.seconds
+        interval = max(REPORT_SECONDS, args.seconds / MOST_REPORTS)
         for batch in loader:
             loss, errors = learn(network, target, optimizer, batch)
             buffer.update_priorities(batch.ids, errors)
@@ -293,12 +292,11 @@ def main(argv=None):
             if updates % SYNC_EVERY == 0:
                 sr.hard_update(target, network)
 
-            is_over = time.monotonic() >= deadline
-            if is_over or progress.is_due():
+            if time.monotonic() >= min(progress.time + interval, deadline):
                 progress.report(updates)
                 save(args.checkpoint, run, parts)
-            if is_over:
-                break
+                if progress.time >= deadline:
+                    break
 
     if args.curve:
         write_curve(args.curve, run["curve"], args.game)

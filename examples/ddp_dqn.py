@@ -34,11 +34,10 @@ def td_errors(model, target, batch):
     return batch["reward"] + batch.discount * future - taken
 
 
-def train(model, seed, updates):
+def train(model, optimizer, seed, updates):
     rank = dist.get_rank()
     rng = np.random.default_rng(seed)
     target = copy.deepcopy(model.module)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
 
     count = 2 + 4 * rank
     envs = gym.wrappers.vector.RecordEpisodeStatistics(
@@ -87,15 +86,19 @@ def main():
         parser.error("start this script with torchrun; docs/examples.md has the command")
 
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    meeting = args.store.resolve().as_uri() if args.store else "env://"
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
     seed = args.seed * ranks + rank
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     network = nn.Sequential(
         nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
     )
-    train(nn.parallel.DistributedDataParallel(network), seed, args.updates)
+    # The first optimizer imports parts of torch that hold on to any group that exists by then.
+    # That group's threads would outlive destroy_process_group(), and could abort the exit.
+    optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
+
+    meeting = args.store.resolve().as_uri() if args.store else "env://"
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
+    train(nn.parallel.DistributedDataParallel(network), optimizer, seed, args.updates)
 
     own = nn.utils.parameters_to_vector(network.parameters()).detach()
     everyones = [torch.empty_like(own) for _ in range(ranks)]

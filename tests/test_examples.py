@@ -168,7 +168,7 @@ def blocks_mapped_by(pid):
 
 @pytest.fixture
 def start_apex(tmp_path):
-    """Starts the Atari example as a terminal would, and waits until it has reported twice."""
+    """Starts the Atari example as a terminal would, and waits until it has saved some training."""
     started, blocks = [], set()
 
     def start(*arguments):
@@ -184,6 +184,7 @@ def start_apex(tmp_path):
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         started.append(process)
+        # Each report shows the fill as a percentage, and is followed by a save.
         wait_until(lambda: log.read_text().count("%") >= 2 or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         own = blocks_mapped_by(process.pid)
