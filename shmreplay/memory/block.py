@@ -47,6 +47,8 @@ class Block:
         name = names.new_name() if name is None else name
         path = names.path_of(name, directory)
         folder = os.path.dirname(path)
+        if os.path.lexists(folder) and not os.path.isdir(folder):
+            raise NotADirectoryError(f"directory must be a folder, and {folder} is not one")
         os.makedirs(folder, exist_ok=True)
         for swept in {folder, names.SHARED_MEMORY}:
             names.remove_dead(swept)

@@ -17,6 +17,7 @@ from shmreplay.sampling.source import Masses, Source, fill_untaken
 from shmreplay.settings import Rank
 from shmreplay.values import NO_FLOATS, NO_INTS
 
+_LOOK_BACK = 64
 _OVERDRAW = 4  # Draws with replacement for each one that is wanted without.
 
 
@@ -83,6 +84,7 @@ class ByRank(Source):
             batches_left = self._priority.refresh_every
         elif 2 * (lowest - self._lowest_ranked) > len(self._ranked):  # Most draws would miss.
             self._ranked, self._lowest_ranked = self._ranked[self._ranked >= lowest], lowest
+        self._drop_gone_from_end(lowest)
         for ids, _ in self._cursor.new_rows():
             self._unranked.insert(ids)
         self._unranked.drop_below(lowest)
@@ -90,6 +92,14 @@ class ByRank(Source):
         if self._count > len(self._cumulative):
             self._cumulative = np.cumsum(self._masses(np.arange(self._count * 3 // 2)))
         self._batches_left = batches_left
+
+    def _drop_gone_from_end(self, lowest: int) -> None:
+        """Weights are scaled by the last rank, so a stored row must have it."""
+        span = _LOOK_BACK
+        while len(self._ranked) and self._ranked[-1] < lowest:
+            tail = self._ranked[-span:]
+            kept = np.flatnonzero(tail >= lowest).max(initial=-1) + 1
+            self._ranked, span = self._ranked[: len(self._ranked) - len(tail) + kept], 2 * span
 
     def _sort(self, lowest: int) -> None:
         self._cursor, self._unranked = scan.Cursor(self.context), IdTable()
