@@ -17,15 +17,20 @@ STEP = {
 
 
 def step(obs, reward=0, **changes):
-    row = {"obs": obs, "reward": reward, "next_obs": np.add(obs, 1)}
+    """One row, or one for each item of `obs`, that leads to `obs + 1`."""
     unset = np.zeros(np.shape(obs), bool)
-    return {**row, "reward": reward + unset * 0, "terminated": unset, "truncated": unset, **changes}
+    row = {"obs": obs, "reward": np.full(unset.shape, reward), "next_obs": np.add(obs, 1)}
+    return {**row, "terminated": unset, "truncated": unset, **changes}
 
 
 def episode(start, length, flag="terminated"):
     """Rows that observe `start`, `start + 1` and so on, with `flag` set on the last."""
     flags = {flag: np.arange(length) == length - 1} if flag else {}
     return step(start + np.arange(length), **flags)
+
+
+def pairs(batch):
+    return list(zip(batch["obs"].ravel().tolist(), batch["next_obs"].ravel().tolist(), strict=True))
 
 
 def assert_distribution(draws, masses, chance=1e-4):

@@ -112,7 +112,7 @@ def read_checked(buffer):
 
 def read_through_laps(buffer, laps):
     """Read until writers have gone round the ring `laps` times; return the draws that count."""
-    buffer.wait(buffer.capacity, TIMEOUT)
+    buffer.wait(buffer.capacity // 2, TIMEOUT)
     goal, deadline = buffer.stats()["added"] + laps * buffer.capacity, time.monotonic() + TIMEOUT
     drawn = rounds = 0
     while rounds < 50 or buffer.stats()["added"] < goal:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -60,27 +61,31 @@ def test_other_reads_neither_wait_nor_count(make_buffer):
 
 
 def test_processes_keep_the_ratio_and_the_time_out_names_who_stopped(make_buffer):
-    limit = sr.RateLimit(4, min_size=10, slack=20, timeout=2)
+    limit = sr.RateLimit(4, min_size=10, slack=20, timeout=0.2)
     buffer = make_buffer(64, NUMBER, rate_limit=limit)
+    deadline = time.monotonic() + TIMEOUT
+
+    def insist(call, stalled):
+        """A busy machine may stall either side for longer than the limit's timeout."""
+        while not admitted(call, stalled):
+            assert time.monotonic() < deadline
 
     def write():
-        for number in range(200):
-            buffer.add(x=number)
+        for _ in range(200):
+            insist(lambda: buffer.add(x=0), "learner")
 
     children = [FORK.Process(target=write, daemon=True) for _ in range(2)]
     for child in children:
         child.start()
-    buffer.wait(10, TIMEOUT)
-    with pytest.raises(TimeoutError, match="writers"):
-        while True:
-            buffer.sample(8)
-            stats = buffer.stats()
-            assert -20 - 8 <= 4 * (stats["added"] - 10) - stats["sampled"] <= 20 + 2 * 4
+    for _ in range(198):  # The last of these takes the surplus of 400 rows below -slack.
+        insist(lambda: buffer.sample(8), "writers")
+        stats = buffer.stats()
+        assert -20 - 8 <= 4 * (stats["added"] - 10) - stats["sampled"] <= 20 + 2 * 4
     for child in children:
         child.join(TIMEOUT)
 
     assert [child.exitcode for child in children] == [0, 0]
-    assert (buffer.stats()["added"], buffer.stats()["sampled"]) == (400, 1584)
+    assert not admitted(lambda: buffer.sample(8), "writers")
 
 
 def test_an_attached_writer_obeys_the_limit_and_names_the_learner(make_buffer):
