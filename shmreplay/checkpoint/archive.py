@@ -35,10 +35,13 @@ class _ChecksummedFile:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self.nbytes = self.checksum = 0
+        # An interrupted member writes on when it is collected, and by then the descriptor's
+        # number may be another file's.
+        self.detached = False
 
     def write(self, data: bytes) -> int:
         rest = memoryview(data)
-        while rest:
+        while rest and not self.detached:
             rest = rest[os.write(self._descriptor, rest) :]
         self.checksum = zlib.crc32(data, self.checksum)
         self.nbytes += len(data)
@@ -51,6 +54,11 @@ class _ChecksummedFile:
         pass
 
 
+class _Zip(zipfile.ZipFile):
+    def __del__(self) -> None:
+        """An unfinished archive is dropped, not closed."""
+
+
 @contextlib.contextmanager
 def writing(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.ndarray], None]]:
     """Yield a function that adds a member. `path` is replaced only if the block ends well."""
@@ -60,15 +68,19 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.ndarray]
         raise kind(f"{path} exists and is not a regular file. Give the checkpoint a file's name.")
     with files.unnamed(os.path.dirname(path), 0o666) as descriptor:
         file = _ChecksummedFile(descriptor)
-        with zipfile.ZipFile(cast(IO[bytes], file), "w") as archive:
+
+        def add(name: str, array: np.ndarray) -> None:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                version = (2, 0) if array.dtype.names else (1, 0)  # 2 has room for many fields.
+                np.lib.format.write_array(member, array, version, allow_pickle=False)
+
+        try:
+            archive = _Zip(cast(IO[bytes], file), "w")
             archive.comment = b"shmreplay checkpoint %d crc32 %s" % (FORMAT_VERSION, _UNSET)
-
-            def add(name: str, array: np.ndarray) -> None:
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    version = (2, 0) if array.dtype.names else (1, 0)  # 2 has room for many fields.
-                    np.lib.format.write_array(member, array, version, allow_pickle=False)
-
             yield add
+            archive.close()
+        finally:
+            file.detached = True
         os.pwrite(descriptor, b"%08x" % file.checksum, file.nbytes - len(_UNSET))
         with contextlib.suppress(OSError):
             os.fchmod(descriptor, stat.S_IMODE(os.stat(path).st_mode))

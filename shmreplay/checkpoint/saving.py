@@ -13,6 +13,7 @@ from shmreplay.kernels.tables import LOST
 from shmreplay.memory.layout import MAX_SEEN
 from shmreplay.sampling import scan
 from shmreplay.store import warn
+from shmreplay.values import NO_INTS
 
 AddMember = Callable[[str, np.ndarray], None]
 
@@ -21,17 +22,18 @@ _UNREMARKABLE_LOSS = 0.01  # Beside a writer, a full ring's very oldest rows are
 
 def save(context: Context, path: str | os.PathLike[str], progress: bool) -> None:
     store = context.store
-    counters, size = store.counters(), store.size()
-    lowest, head = store.live_range()
-    nbytes = store.layout.nbytes * size // store.capacity
+    nbytes = store.layout.nbytes * store.size() // store.capacity
     with archive.writing(path) as add, contents.progress_bar(progress, "saving", nbytes) as advance:
 
         def add_and_show(name: str, array: np.ndarray) -> None:
             add(name, array)
             advance(array.nbytes)
 
-        saver = _Saver(context, add_and_show, lowest)
-        saver.save_rows(head)
+        saver = _Saver(context, add_and_show)
+        # The race with the writers starts here, so whatever is slow to set up comes before.
+        counters, size = store.counters(), store.size()
+        lowest, head = store.live_range()
+        saver.save_rows(lowest, head)
         if saver.first_id > lowest and not saver.size:
             raise ReplayError(
                 f"every row was overwritten or cleared before it could be saved, so {path} is "
@@ -60,22 +62,22 @@ def save(context: Context, path: str | os.PathLike[str], progress: bool) -> None
 class _Saver:
     """Keeps the last unbroken run of rows: those before a gap had expired when it was found."""
 
-    def __init__(self, context: Context, add: AddMember, lowest: int) -> None:
+    def __init__(self, context: Context, add: AddMember) -> None:
         self._context = context
         self._add = add
         self._schema = context.store.settings.schema
         self._dtype = contents.row_dtype(self._schema)
         self._slots = contents.block_rows(context.store)
         self.rings = [_FrameSaver(context, add, n) for n in range(len(context.store.layout.rings))]
-        self.first_id = lowest
-        self.size = self.members = 0
+        self.first_id = self.size = self.members = 0
         self.overtaken = False
+        scan.links_of(context, NO_INTS)  # Loads the kernel.
 
-    def save_rows(self, head: int) -> None:
+    def save_rows(self, lowest: int, head: int) -> None:
         store = self._context.store
         row_bytes = max(self._dtype.itemsize, self._schema.row_bytes // 8)  # Stacks share frames.
         chunk = max(1, min(contents.MEMBER_BYTES // row_bytes, scan.CHUNK))
-        start = self.first_id
+        start = self.first_id = lowest
         while start < head:
             ids = np.arange(start, min(start + chunk, head))
             rows = self._copy(ids)
@@ -84,8 +86,8 @@ class _Saver:
                 lowest = min(store.live_range()[0], head)
                 expired = np.setdiff1d(ids[ids < lowest], rows["id"], assume_unique=True)
                 if len(expired):
+                    self.first_id = lowest if lowest > start else int(expired[-1]) + 1
                     start = max(start, lowest)
-                    self.first_id = start if expired[-1] == ids[-1] else int(expired[-1]) + 1
                     self.overtaken, self.size = self.overtaken or self.size > 0, 0
                     rows = rows[rows["id"] >= self.first_id]
             if len(rows):
@@ -119,6 +121,7 @@ class _FrameSaver:
         self._dtype = contents.frame_dtype(self._ring)
         # A save spans at most two laps of frames, so a byte tells which of a slot's is saved.
         self._saved_lap = np.zeros(self._ring.slots, np.uint8)
+        self._read_frames = read_frames.run
         self.members = 0
 
     def save_for(self, rows: np.ndarray) -> np.ndarray:
@@ -139,7 +142,7 @@ class _FrameSaver:
 
     def _save(self, ids: np.ndarray) -> np.ndarray:
         pixels = np.empty((len(ids), self._ring.frame_bytes), np.uint8)
-        read_frames.run(self._context.ring_address(self._number), ids, pixels.ravel())
+        self._read_frames(self._context.ring_address(self._number), ids, pixels.ravel())
         frames = np.empty(len(ids), self._dtype)
         frames["id"], frames["bytes"] = ids, pixels
         whole = ids != LOST

@@ -128,8 +128,12 @@ class Plan:
             )
         per_flag = 0
         if flag and (agents := squeezed(flag.field.shape)):
-            by_agent = squeezed(reward.field.shape)[: len(agents)] == agents
-            per_flag = reward.size // flag.size if by_agent else 0
+            if reward.size > 1 and squeezed(reward.field.shape)[: len(agents)] != agents:
+                raise ValueError(
+                    f"gamma needs 'reward' to be one number or to start with the agent axes of "
+                    f"{flag.label!r}, {flag.field.shape}; it has shape {reward.field.shape}"
+                )
+            per_flag = reward.size // flag.size
         self._sums = np.empty(reward.size)
         from_last = [reward, *filter(schema.from_last_step, schema.leaves)]
         fill(

@@ -1,4 +1,6 @@
 import errno
+import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -95,6 +97,63 @@ def test_overtaken_save_warns_and_holds_every_row_that_stayed(full, path, at_row
     loaded = sr.ReplayBuffer.load(path)
     assert loaded.ids().tolist() == list(range(lost, 100))
     assert_whole(loaded)
+
+
+def test_writers_that_pass_a_piece_while_it_is_saved_leave_no_gap(full, path, monkeypatch):
+    copy = saving._Saver._copy
+
+    def copy_slowly(self, ids):
+        add_steps(full, 100, int(ids[0] == 0))
+        rows = copy(self, ids)
+        add_steps(full, 101, 59 * int(ids[0] == 0))
+        return rows
+
+    monkeypatch.setattr(saving._Saver, "_copy", copy_slowly)
+    with pytest.warns(UserWarning, match="overtook"):
+        full.save(path)
+
+    assert sr.ReplayBuffer.load(path).ids().tolist() == list(range(60, 100))
+
+
+@pytest.mark.filterwarnings("error")
+def test_rows_are_chosen_only_once_the_save_is_ready_to_copy(full, path, monkeypatch):
+    set_up = saving._Saver.__init__
+
+    def set_up_for_a_lap(*arguments):
+        add_steps(full, 100, 100)
+        set_up(*arguments)
+
+    monkeypatch.setattr(saving._Saver, "__init__", set_up_for_a_lap)
+    full.save(path)
+
+    assert sr.ReplayBuffer.load(path).ids().tolist() == list(range(100, 200))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_anywhere_in_the_zip_writer_harms_no_other_file(make_buffer, path, tmp_path):
+    buffer = make_buffer(4, {"x": sr.Field()})
+    buffer.add(x=1)
+    buffer.save(path)
+
+    def interrupt(frame, event, _):
+        if event == "call" and "zipfile" in frame.f_code.co_filename and next(calls) == when:
+            raise KeyboardInterrupt
+
+    gc.freeze()  # Keeps the many collections quick.
+    try:
+        for when in range(40):
+            calls = itertools.count()
+            sys.setprofile(interrupt)
+            with pytest.raises(KeyboardInterrupt) as interruption:
+                buffer.save(path)
+            with open(tmp_path / "log", "wb"):  # It gets the descriptor that the save had.
+                del interruption
+                gc.collect()
+            assert (tmp_path / "log").read_bytes() == b""
+    finally:
+        sys.setprofile(None)
+        gc.unfreeze()
+    assert len(sr.ReplayBuffer.load(path)) == 1
 
 
 def fail_like_a_full_disk(*_):
