@@ -12,9 +12,10 @@ import pytest
 from benchmarks import archive, report, sizes, tapes, timing
 from benchmarks.__main__ import measure, parse
 from benchmarks.libraries import settings
-from benchmarks.libraries.settings import CPPRB, DRAW, OURS, PEERS, SB3
+from benchmarks.libraries.settings import CPPRB, CPPRB_MP, DRAW, OURS, PEERS, SB3
 from benchmarks.results import Conditions, Figure, Results, Target, Visit
 from benchmarks.run import FASTEST_PEER, Run
+from benchmarks.sections import startup
 
 ROOT = Path(__file__).parents[1]
 
@@ -188,3 +189,45 @@ def test_every_contender_draws_the_rows_of_the_tape(setting):
 
     assert len(obs) == 64
     np.testing.assert_array_equal(action, [actions[row.tobytes()] for row in obs])
+
+
+def test_local_buffer_hands_every_row_to_the_shared_one_in_order():
+    pytest.importorskip("cpprb")
+    tape = tapes.small(sizes.QUICK.small_steps)
+    contender = settings.CONCURRENT[-1].build(tape, 2048, prioritized=True)
+    contender.buffer.clear()
+
+    sizes_seen = []
+    for step in tape.steps[:14]:
+        contender.step_adder(step)()
+        sizes_seen.append(contender.buffer.get_stored_size())
+
+    assert sizes_seen == [0] * 6 + [112] * 7 + [224]
+    expected = np.concatenate([step["obs"] for step in tape.steps[:14]])
+    np.testing.assert_array_equal(contender.buffer.get_all_transitions()["obs"], expected)
+
+
+def test_writer_and_learner_meet_cpprb_with_and_without_a_local_buffer():
+    pytest.importorskip("cpprb")
+
+    results = measure("concurrent", quick=True, alone=False)
+
+    peers = [figure.setting for figure in results.figures if figure.library == CPPRB_MP]
+    assert peers == ["", "local buffer"] * 2
+
+
+def test_preparing_the_cold_start_cannot_fill_its_numba_cache(monkeypatch, tmp_path):
+    prepared = []
+    monkeypatch.setattr(subprocess, "run", lambda *_, env, **__: prepared.append(env))
+
+    timed = startup._fresh_install(tmp_path)
+
+    assert prepared[0]["NUMBA_CACHE_DIR"] != timed["NUMBA_CACHE_DIR"]
+    assert prepared[0]["PYTHONPYCACHEPREFIX"] == timed["PYTHONPYCACHEPREFIX"]
+
+
+def test_torchrl_meets_atari_at_every_setting_that_it_has_for_small_rows():
+    def of_torchrl(lineup):
+        return {setting.name for setting in lineup if setting.library == settings.TORCHRL}
+
+    assert of_torchrl(settings.ATARI) == of_torchrl(settings.SMALL_PRIORITIZED)

@@ -1,6 +1,6 @@
 """cpprb's single-process and multi-process buffers."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import cpprb
@@ -11,6 +11,8 @@ from benchmarks.libraries.contender import ALPHA, BETA, Contender, touch
 from benchmarks.tapes import ENVS, Rows, Tape
 from benchmarks.timing import Call
 from benchmarks.workers import CONTEXT
+
+LOCAL_ROWS = 7 * ENVS  # The 100 of cpprb's Ape-X example, rounded up to whole steps.
 
 
 def declare(row: Rows) -> dict[str, dict[str, Any]]:
@@ -71,6 +73,26 @@ class MultiProcess(Plain):
         if prioritized:
             return cpprb.MPPrioritizedReplayBuffer(capacity, fields, alpha=ALPHA, ctx=CONTEXT)
         return cpprb.MPReplayBuffer(capacity, fields, ctx=CONTEXT)
+
+
+class LocalBuffer(MultiProcess):
+    """As cpprb's Ape-X example does, a writer gathers rows alone and takes the lock less often."""
+
+    @cached_property
+    def local(self) -> Any:
+        """Made in the writer's process."""
+        return cpprb.ReplayBuffer(LOCAL_ROWS, declare(self.tape.example))
+
+    def step_adder(self, step: Rows) -> Call:
+        local, shared = self.local, self.buffer
+
+        def add() -> None:
+            local.add(**step)
+            if local.get_stored_size() == LOCAL_ROWS:
+                shared.add(**local.get_all_transitions())
+                local.clear()
+
+        return add
 
 
 class Compressed(Plain):

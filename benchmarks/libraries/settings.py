@@ -42,17 +42,21 @@ _OURS = Setting(OURS, "", "ours.Ours")
 _CPPRB_MP = Setting(CPPRB_MP, "", "cpprb.MultiProcess")
 _CPPRB = Setting(CPPRB, "", "cpprb.Plain")
 _lean_sb3 = partial(Setting, SB3, "optimize_memory_usage", "sb3.Lean")
-_TORCHRL = Setting(TORCHRL, "TensorDict", "torchrl.TorchRL")
+_TORCHRL = (
+    Setting(TORCHRL, "TensorDict", "torchrl.TorchRL"),
+    Setting(TORCHRL, "dict", "torchrl.TorchRL", options={"tensordict": False}),
+)
 
 SHARED = (_OURS, _CPPRB_MP)
+
+CONCURRENT = (*SHARED, Setting(CPPRB_MP, "local buffer", "cpprb.LocalBuffer"))
 
 SMALL_PRIORITIZED = (
     *SHARED,
     _CPPRB,
     Setting(CPPRB, "next_of", "cpprb.Compressed", (ROW, DRAW)),
     Setting(TIANSHOU, "", "tianshou.Single", (ROW, DRAW)),
-    _TORCHRL,
-    Setting(TORCHRL, "dict", "torchrl.TorchRL", options={"tensordict": False}),
+    *_TORCHRL,
 )
 
 SMALL_UNIFORM = (
@@ -71,7 +75,7 @@ ATARI = (
     _lean_sb3((STEP,)),
     Setting(TIANSHOU, "whole stacks", "tianshou.Vector"),
     Setting(TIANSHOU, "save_only_last_obs", "tianshou.Vector", options={"frames_once": True}),
-    _TORCHRL,
+    *_TORCHRL,
 )
 
 SLICES = (

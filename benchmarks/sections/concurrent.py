@@ -16,20 +16,23 @@ SIDES = (("in", tapes.ENVS, 200), ("out", BATCH_SIZE, 70))  # Name, rows per cal
 
 def measure(run: Run) -> None:
     tape, capacity = tapes.small(run.sizes.small_steps), run.sizes.small_rows
-    with ExitStack() as stack:
-        lineup = stack.enter_context(run.lineup(settings.SHARED, tape, capacity, prioritized=True))
+    with (
+        run.lineup(settings.CONCURRENT, tape, capacity, prioritized=True) as lineup,
+        ExitStack() as stack,
+    ):
         turns = {}
         for setting, contender in lineup.items():
             learn = partial(contender.learn, BATCH_SIZE)
             pair = stack.enter_context(workers([contender.add_steps, learn]))
-            turns[setting.library] = partial(call_rates, pair, run.sizes.long_turn_seconds)
+            key = setting.library, setting.name
+            turns[key] = partial(call_rates, pair, run.sizes.long_turn_seconds)
         rounds = interleave(turns, run.sizes.rounds)
 
     for index, (side, rows, floor) in enumerate(SIDES):
         work = f"writer and learner at once, rows {side}"
         figures = [
-            Figure(work, library, "", "rows/s", [rows * pair[index] for pair in rates])
-            for library, rates in rounds.items()
+            Figure(work, *key, "rows/s", [rows * pair[index] for pair in rates])
+            for key, rates in rounds.items()
         ]
         run.results.figures += figures
         run.hold_speedup(figures, floor, settings.CPPRB_MP)

@@ -53,7 +53,9 @@ def _fresh_install(folder: Path) -> dict[str, str]:
         "PYTHONDONTWRITEBYTECODE": "",
     }
     imports = "import numba, shmreplay; numba.njit(lambda: 0)()"  # Numba imports most on use.
-    subprocess.run([sys.executable, "-c", imports], cwd=ROOT, env=environment, check=True)
+    # Whatever an import compiles must still be left for the cold start.
+    elsewhere = environment | {"NUMBA_CACHE_DIR": str(folder / "unused")}
+    subprocess.run([sys.executable, "-c", imports], cwd=ROOT, env=elsewhere, check=True)
     return environment
 
 
