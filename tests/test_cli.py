@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import shmreplay as sr
-from shmreplay.cli import main, monitor, picture
+from shmreplay.cli import blocks, main, monitor, picture
 from shmreplay.memory.block import Block
 from shmreplay.memory.header import MAGIC
 
@@ -411,3 +411,27 @@ def test_only_the_commands_that_draw_need_the_extra(run, buffer, monkeypatch):
         assert "shmreplay[cli]" in run(*command.split(), status=1)
     for command in ("info game --json", "save game file", "clean", "rm -f game"):
         run(*command.split())
+
+
+@pytest.mark.parametrize("path", ["typo.npz", "runs/typo.npz"])
+def test_info_on_a_mistyped_checkpoint_names_both_places_it_looked(run, folder, tmp_path, path):
+    error = run("info", path, status=1)
+
+    assert f"is in {folder}" in error
+    assert f"no checkpoint is at {tmp_path / path}" in error
+
+
+def test_top_opens_only_the_buffers_it_was_asked_for(run, make, buffer, monkeypatch):
+    make("other")
+    opened, examine = set(), blocks.examine
+    monkeypatch.setattr(blocks, "examine", lambda name, d: opened.add(name) or examine(name, d))
+
+    assert "other" not in run("top", "game", "-n", "1", "-i", "0.01")
+    assert opened == {"game"}
+
+
+def test_the_rarest_reward_has_a_bar_that_can_be_seen(make):
+    buffer = make("sparse", {"reward": sr.Field()}, 600)
+    buffer.extend(reward=[0] * 587 + [-1] * 13)
+
+    assert picture.draw(buffer, 1).axes[-1].get_ylim()[0] < 1

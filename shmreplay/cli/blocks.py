@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +29,11 @@ class Found:
     problem: str = ""
 
 
-def survey(directory: names.Directory) -> list[Found]:
+def survey(directory: names.Directory, only: Collection[str] = ()) -> list[Found]:
     found = []
     for name in names.list_names(directory):
+        if only and name not in only:
+            continue
         with contextlib.suppress(FileNotFoundError):  # Closed since it was listed.
             found.append(examine(name, directory))
     return found

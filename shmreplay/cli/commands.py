@@ -30,13 +30,18 @@ def ls(directory: names.Directory) -> None:
 
 def info(name: str, directory: names.Directory, as_json: bool) -> None:
     """Describe a buffer or a checkpoint."""
-    is_block = os.path.lexists(os.path.join(names.resolve(directory), names.PREFIX + name))
-    if os.sep in name or (not is_block and os.path.isfile(name)):
+    folder = names.resolve(directory)
+    if os.sep not in name and os.path.lexists(os.path.join(folder, names.PREFIX + name)):
+        with ReplayBuffer._observe(name, directory) as buffer:
+            stats, schema = buffer.stats(), Schema(buffer.fields)
+    elif os.path.isfile(name):
         stats = checkpoint.describe(name)
         schema = Schema(stats.pop("fields"))
     else:
-        with ReplayBuffer._observe(name, directory) as buffer:
-            stats, schema = buffer.stats(), Schema(buffer.fields)
+        raise FileNotFoundError(
+            f"no buffer named {name!r} is in {folder}, and no checkpoint is at "
+            f"{os.path.abspath(name)}. `shmreplay ls` lists buffers; -d DIR looks elsewhere."
+        )
     if as_json:
         print(json.dumps(stats, indent=2))
         return

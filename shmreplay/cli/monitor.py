@@ -41,9 +41,8 @@ def watch(
 
 
 def read(wanted: list[str], directory: names.Directory) -> Reading:
-    found = {block.name: block for block in blocks.survey(directory) if block.stats}
-    shown = {name: block for name, block in found.items() if name in wanted or not wanted}
-    return Reading(time.monotonic(), shown)
+    found = {block.name: block for block in blocks.survey(directory, wanted) if block.stats}
+    return Reading(time.monotonic(), found)
 
 
 @contextlib.contextmanager

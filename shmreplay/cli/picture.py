@@ -155,6 +155,8 @@ def _draw_histograms(
     values = _values(batch, leaf).astype(np.float64)
     values = values[np.isfinite(values)]
     right.hist(values, _even_bins(values), color=_COLOUR, log=bool(values.size))
+    if values.size:
+        right.set_ylim(bottom=0.5)  # Or the axis starts at the rarest value's bar, and hides it.
     _label(right, f"{leaf.label} in the newest {len(batch.ids):,} rows", leaf.label, "values")
 
 

@@ -50,7 +50,7 @@ def from_minari(
     `capacity` defaults to the number of steps. The other arguments are those of `ReplayBuffer`.
     """
     if isinstance(dataset, str):
-        dataset = _minari.load_dataset(dataset, download=False)
+        dataset = _local_dataset(dataset)
     if not isinstance(dataset, _minari.MinariDataset):
         raise TypeError(f"dataset must be a MinariDataset or a local one's id, got {dataset!r}")
     if not (steps := dataset.total_steps):
@@ -114,6 +114,17 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, env: Any = None, **options:
     if missed := len(episodes) - dataset.total_episodes:
         warn(f"{missed:,} of {len(episodes):,} episodes were overwritten before their turn.")
     return dataset
+
+
+def _local_dataset(dataset_id: str) -> Any:
+    """Minari's own error advises a `download` argument, which `from_minari` does not have."""
+    folder = _minari.storage.get_dataset_path(dataset_id)
+    if not (folder / "data").exists():
+        raise FileNotFoundError(
+            f"no local dataset {dataset_id!r} is in {folder}. Fetch it with "
+            "minari.download_dataset(), or set MINARI_DATASETS_PATH to where it is."
+        )
+    return _minari.load_dataset(dataset_id, download=False)
 
 
 def _schema_of(dataset: Any) -> Schema:
@@ -201,7 +212,8 @@ def _new_folder(dataset_id: str) -> Any:
         _minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         raise ValueError(
-            f"dataset_id must look like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}"
+            "dataset_id must look like 'name-v0' or 'namespace/name-v0', of letters, digits, '-' "
+            f"and '_', with two or more in a namespace; got {dataset_id!r}"
         ) from None
     folder = _minari.storage.get_dataset_path(dataset_id)
     if folder.exists():

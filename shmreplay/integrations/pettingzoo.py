@@ -16,6 +16,8 @@ from shmreplay import checks
 from shmreplay.collect import envs, nested, spaces
 from shmreplay.errors import SchemaError
 
+__all__: list[str] = []
+
 
 def agent_fields(env: Any, stack: int | None, axis: int) -> dict[str, Any]:
     """What `fields_for` gives for a parallel env."""

@@ -8,7 +8,6 @@ import contextlib
 import os
 import pickle
 import tempfile
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,6 +21,7 @@ from shmreplay.buffer import ReplayBuffer
 from shmreplay.collect.spaces import transition_fields
 from shmreplay.memory.names import Directory, resolve
 from shmreplay.schema import Frames, Schema, nest
+from shmreplay.store import warn
 from shmreplay.writer import Writer
 
 __all__ = ["SharedReplayBuffer"]
@@ -187,10 +187,9 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             except FileExistsError:
                 # Unpickling takes no arguments, so an error would leave the rows out of reach.
                 self.buffer = ReplayBuffer.load(path, **options)
-                warnings.warn(
+                warn(
                     f"the name {self._name!r} is taken, so the loaded buffer is named "
-                    f"{self.buffer.name!r}. To keep the name, close the other buffer first.",
-                    stacklevel=2,
+                    f"{self.buffer.name!r}. To keep the name, close the other buffer first."
                 )
 
 

@@ -295,7 +295,9 @@ def test_a_read_that_fails_leaves_no_block(tmp_path):
 
 
 def test_what_cannot_be_read_is_named():
-    with pytest.raises(FileNotFoundError, match="not found locally"):
+    with pytest.raises(
+        FileNotFoundError, match=r"datasets/tests/absent-v0.*minari\.download_dataset"
+    ):
         from_minari("tests/absent-v0")
     with pytest.raises(TypeError, match="MinariDataset"):
         from_minari(3)
@@ -340,3 +342,8 @@ def test_a_write_that_fails_leaves_the_id_free(make_buffer):
 def test_fields_that_minari_cannot_hold_are_refused(make_buffer, fields, message):
     with pytest.raises(sr.SchemaError, match=message):
         to_minari(make_buffer(9, fields), ID)
+
+
+def test_a_namespace_that_is_too_short_for_minari_is_explained(make_buffer):
+    with pytest.raises(ValueError, match="two or more in a namespace"):
+        to_minari(make_buffer(9, STEPS), "a/played-v0")
