@@ -1,10 +1,11 @@
 """Random histories of every write and every read, compared with a naive model."""
 
+import inspect
 import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -32,13 +33,22 @@ GIVEN = st.sampled_from(["each", "none", "one"])
 MODES = st.sampled_from([None, "next_step"])
 ENV_IDS = st.none() | st.lists(st.integers(0, ENVS - 1), min_size=1, unique=True)
 LATEST = st.none() | st.integers(1, 30)
-KEYS = st.none() | st.lists(
-    st.sampled_from(["obs", "next_obs", "reward", "action", "truncated"]), min_size=1, unique=True
-)
-N_STEP = st.just({}) | st.fixed_dictionaries(
-    {"n_step": st.integers(1, 5), "gamma": st.sampled_from([0.5, 1.0, 0.0])}
-)
-BETA = st.sampled_from([0.4, 1.0, 0.0])
+
+# Each way of reading gets the arguments that it names from here.
+READ_ARGUMENTS = {
+    "size": [1, 2, 3, 8, 20],
+    "beta": [0.4, 1.0, 0.0],
+    "replace": [True, False],
+    "latest": [None, None, None, 1, 4, 30],
+    "keys": [None, None, ["obs"], ["truncated", "next_obs"], ["reward", "action"]],
+    "n_step": [{}, {"gamma": 0.0}, {"n_step": 2, "gamma": 1.0}, {"n_step": 5, "gamma": 0.5}],
+    "length": [1, 2, 6],
+    "burn_in": [0, 1, 3],
+    "cross_episodes": [False, True],
+    "whole": [False, True],
+    "shuffle": [True, False],
+    "drop_last": [False, True],
+}
 
 
 class BufferMachine(RuleBasedStateMachine):
@@ -204,36 +214,41 @@ class BufferMachine(RuleBasedStateMachine):
         smallest = min(masses.values()) if over_buffer else drawn.min()
         assert_allclose(weights, (drawn / smallest) ** -beta, rtol=1e-4)
 
-    @rule(
-        size=st.integers(1, 20),
-        beta=BETA,
-        replace=st.booleans(),
-        latest=LATEST,
-        keys=KEYS,
-        n_step=N_STEP,
-    )
-    def sample(self, size, n_step, keys, **options):
+    @invariant()
+    def reads_agree(self):
+        """Only some after each step, so that the readers' private indexes also fall behind."""
+        reads = [self.sample, self.sample_sequences_by_step, self.sample_sequences_by_episode] * 2
+        for _ in range(2):
+            read = self.pick([*reads, self.get, self.latest, self.epoch, self.sample_starts])
+            names = inspect.signature(read).parameters
+            arguments = {name: self.pick(READ_ARGUMENTS[name]) for name in names}
+            note(f"{read.__name__}({arguments})")
+            read(**arguments)
+
+    def pick(self, options):
+        return options[self.random.integers(len(options))]
+
+    def sample(self, size, n_step, keys, beta, replace, latest):
+        options = {"beta": beta, "replace": replace, "latest": latest}
         batch = self.draw(
             lambda: self.buffer.sample(size, keys=keys, **options, **n_step),
             size,
-            len(self.masses(options["latest"])),
-            options["replace"],
+            len(self.masses(latest)),
+            replace,
         )
         if batch is not None:
             self.check_draws(batch.ids, batch.weights, size, **options)
             self.check_rows(batch, keys, **n_step)
 
-    @rule(
-        size=st.integers(1, 12),
-        length=st.integers(1, 6),
-        burn_in=st.integers(0, 3),
-        cross_episodes=st.booleans(),
-        beta=BETA,
-        replace=st.booleans(),
-        latest=LATEST,
-        keys=KEYS,
-    )
-    def sample_sequences_by_step(self, size, beta, replace, latest, **shape):
+    def sample_sequences_by_step(
+        self, size, beta, replace, latest, length, burn_in, cross_episodes, keys
+    ):
+        shape = {
+            "length": length,
+            "burn_in": burn_in,
+            "cross_episodes": cross_episodes,
+            "keys": keys,
+        }
         options = {"beta": beta, "replace": replace, "latest": latest}
         batch = self.draw(
             lambda: self.buffer.sample_sequences(size, **shape, **options),
@@ -242,20 +257,14 @@ class BufferMachine(RuleBasedStateMachine):
             replace,
         )
         if batch is not None:
-            self.check_draws(batch.ids[:, shape["burn_in"]], batch.weights, size, **options)
+            self.check_draws(batch.ids[:, burn_in], batch.weights, size, **options)
             self.check_windows(batch, **shape)
 
-    @rule(
-        size=st.integers(1, 6),
-        length=st.none() | st.integers(1, 4),
-        burn_in=st.integers(0, 2),
-        cross_episodes=st.booleans(),
-        replace=st.booleans(),
-        keys=KEYS,
-    )
-    def sample_sequences_by_episode(self, size, length, burn_in, cross_episodes, replace, keys):
+    def sample_sequences_by_episode(
+        self, size, whole, length, burn_in, cross_episodes, replace, keys
+    ):
         episodes = self.model.finished_episodes()
-        cross_episodes = cross_episodes and length is not None
+        length, cross_episodes = (None, False) if whole else (length, cross_episodes)
         shape = {"burn_in": burn_in, "cross_episodes": cross_episodes, "keys": keys}
         batch = self.draw(
             lambda: self.buffer.sample_sequences(
@@ -277,9 +286,9 @@ class BufferMachine(RuleBasedStateMachine):
         assert batch.weights.tolist() == [1] * size
         self.check_windows(batch, length=length or max(map(len, drawn)), **shape)
 
-    @precondition(lambda self: self.model.rows)
-    @rule(n_step=N_STEP, keys=KEYS)
     def get(self, n_step, keys):
+        if not self.model.rows:
+            return
         ids = self.random.permutation([*self.model.rows, max(self.model.rows)])
         batch = self.buffer.get(ids, keys=keys, **n_step)
         assert_array_equal(batch.ids, ids)
@@ -288,13 +297,11 @@ class BufferMachine(RuleBasedStateMachine):
             with pytest.raises(KeyError):
                 self.buffer.get([*ids, gone])
 
-    @rule(count=LATEST, keys=KEYS)
-    def latest(self, count, keys):
-        batch = self.buffer.latest(count, keys=keys)
-        assert batch.ids.tolist() == [row.id for row in self.model.newest_rows(count)]
+    def latest(self, latest, keys):
+        batch = self.buffer.latest(latest, keys=keys)
+        assert batch.ids.tolist() == [row.id for row in self.model.newest_rows(latest)]
         self.check_rows(batch, keys)
 
-    @rule(size=st.integers(3, 20), shuffle=st.booleans(), drop_last=st.booleans(), keys=KEYS)
     def epoch(self, size, shuffle, drop_last, keys):
         batches = list(self.buffer.epoch(size, shuffle=shuffle, drop_last=drop_last, keys=keys))
         whole, rest = divmod(len(self.model.rows), size)
@@ -306,7 +313,6 @@ class BufferMachine(RuleBasedStateMachine):
         for batch in batches:
             self.check_rows(batch, keys)
 
-    @rule(size=st.integers(1, 10), keys=KEYS)
     def sample_starts(self, size, keys):
         starts = [row.id for row in self.model.rows.values() if row.first]
         assert sorted(self.buffer.sample_starts().ids) == starts
@@ -324,5 +330,5 @@ class BufferMachine(RuleBasedStateMachine):
 def test_buffer_agrees_with_the_model(layout):
     run_state_machine_as_test(
         lambda: BufferMachine(LAYOUTS[layout]),
-        settings=settings(max_examples=25, stateful_step_count=40),
+        settings=settings(max_examples=16, stateful_step_count=30),
     )

@@ -300,6 +300,12 @@ def test_a_block_in_a_directory_is_found_only_there(make_buffer, tmp_path, monke
     assert not list(tmp_path.iterdir())
 
 
+def test_a_file_in_place_of_the_directory_is_not_a_taken_name(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match="file"):
+        sr.ReplayBuffer(4, NUMBER, directory=tmp_path / "file")
+
+
 def test_errors_share_one_base():
     errors = sr.SchemaError, sr.EmptyError, sr.ClosedError, sr.FormatError, sr.CollectorError
     assert all(issubclass(error, sr.ReplayError) for error in errors)

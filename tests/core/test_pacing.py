@@ -60,6 +60,14 @@ def test_other_reads_neither_wait_nor_count(make_buffer):
     assert buffer.stats()["sampled"] == 0
 
 
+def test_wait_refuses_a_size_that_the_limit_keeps_writers_from(make_buffer):
+    buffer = make_buffer(100, NUMBER, rate_limit=sr.RateLimit(2, min_size=5, slack=10))
+    with pytest.raises(TimeoutError):
+        buffer.wait(11, timeout=0)
+    with pytest.raises(ValueError, match="min_size"):
+        buffer.wait(12, timeout=0)
+
+
 def test_processes_keep_the_ratio_and_the_time_out_names_who_stopped(make_buffer):
     limit = sr.RateLimit(4, min_size=10, slack=20, timeout=0.2)
     buffer = make_buffer(64, NUMBER, rate_limit=limit)
