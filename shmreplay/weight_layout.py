@@ -65,8 +65,7 @@ class Layout:
         if state.keys() != keys:
             raise SchemaError(
                 f"the keys differ from those first published: missing {sorted(keys - set(state))}"
-                f", unknown {sorted(set(state) - keys)}. Use the same architecture on both sides, "
-                "without a wrapper that renames them, such as torch.compile or DDP."
+                f", unknown {sorted(set(state) - keys)}. Use the same architecture on both sides."
             )
         values = [state[entry.key] for entry in self.entries]
         for entry, value in zip(self.entries, values, strict=True):
@@ -83,14 +82,14 @@ class Version:
 
     def read_from(self, values: list[Any]) -> None:
         for index, value in enumerate(values):
-            if _is_tensor(value):
+            if is_tensor(value):
                 self._tensors[index].copy_(value.detach())
             else:
                 np.copyto(self._array(index), value, casting="unsafe")
 
     def write_to(self, values: list[Any]) -> None:
         for index, value in enumerate(values):
-            if _is_tensor(value):
+            if is_tensor(value):
                 # Unlike no_grad, this also allows writing to tensors made in inference mode.
                 with sys.modules["torch"].inference_mode():
                     value.copy_(self._tensors[index])
@@ -115,11 +114,10 @@ class Version:
 
 
 def _state(holder: Any) -> dict[str, Any]:
-    state = holder.state_dict() if hasattr(holder, "state_dict") else holder
+    has_state = hasattr(holder, "state_dict") and not isinstance(holder, type)
+    state = unwrapped(holder).state_dict() if has_state else holder
     if not isinstance(state, Mapping):
-        raise SchemaError(
-            f"weights must be a torch module or a dict of arrays, got {type(holder).__name__}"
-        )
+        raise SchemaError(f"weights must be a torch module or a dict of arrays, got {holder!r:.80}")
     flat: dict[str, Any] = {}
     for key, value in _flattened(state, ""):
         if key in flat:
@@ -133,16 +131,32 @@ def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield plain_name(f"{prefix}{key}"), value
 
 
-def _is_tensor(value: Any) -> bool:
+def unwrapped(module: Any) -> Any:
+    """The network inside the wrappers that usually only the trained one has."""
+    module = getattr(module, "_orig_mod", module)  # torch.compile
+    torch = sys.modules.get("torch")
+    if torch and isinstance(
+        module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
+    ):
+        return unwrapped(module.module)
+    return module
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name as it would be if no part of its module were compiled."""
+    return name.replace("_orig_mod.", "")
+
+
+def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _describe(key: str, value: Any) -> Entry:
-    if _is_tensor(value):
+    if is_tensor(value):
         if value.layout != sys.modules["torch"].strided or value.is_quantized or value.is_meta:
             raise SchemaError(f"{key!r} is a sparse, quantized or meta tensor; share a dense one")
         dtype = str(value.dtype).removeprefix("torch.")
@@ -167,7 +181,7 @@ def _check_fit(entry: Entry, value: Any, writable: bool) -> None:
         raise SchemaError(
             f"{key!r}: {origin.dtype} values do not fit {destination.dtype}; use the same dtype"
         )
-    if _is_tensor(value):
+    if is_tensor(value):
         return
     if entry.dtype not in _NUMPY_DTYPES and not (writable and entry.dtype == "bfloat16"):
         raise SchemaError(f"{key!r} is {entry.dtype}, which NumPy lacks; pass a torch tensor")

@@ -267,3 +267,35 @@ def test_a_publisher_paused_or_killed_halfway_blocks_and_spoils_nothing(fork):
         assert not weights.pull(target)
         weights.publish(arrays(4))
         assert weights.pull(target) and version_in(target) == 4
+
+
+class Compiled(nn.Module):
+    """Holds a module as torch.compile does, which takes seconds to import."""
+
+    def __init__(self, module):
+        super().__init__()
+        self._orig_mod = module
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.DataParallel,
+        lambda module: Compiled(nn.DataParallel(module)),
+        lambda module: Compiled(module).state_dict(),
+        lambda module: nn.Sequential(Compiled(module[0]), *module[1:]),
+    ],
+)
+def test_wrappers_on_the_learners_side_do_not_matter(wrap):
+    source, target = network(1), network(2)
+
+    with sr.SharedWeights(network(0)) as weights:
+        weights.publish(wrap(source))
+        weights.pull(target)
+
+    assert_same_state(target, source.cpu())
+
+
+def test_a_modules_class_is_refused():
+    with pytest.raises(sr.SchemaError, match=r"module or a dict.*class.*Linear"):
+        sr.SharedWeights(nn.Linear)

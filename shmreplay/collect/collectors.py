@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -40,19 +40,15 @@ class Collectors:
         target: Callable[..., object],
         count: int,
         *,
-        args: Iterable[Any] = (),
+        args: Sequence[Any] = (),
         restarts: int = 3,
         start_method: str = "spawn",
         seed: int | None = None,
     ) -> None:
-        if not callable(target):
-            raise TypeError(f"target must be a function that takes a collector, got {target!r}")
-        if not isinstance(args, tuple | list):
-            raise TypeError(f"args must be a tuple, such as (buffer,), got {type(args).__name__}")
         checks.choice("start_method", start_method, "spawn", "forkserver", "fork")
         entropy = None if seed is None else checks.integer("seed", seed, 0)
         self._supervisor = Supervisor(
-            Job(target, tuple(args)),
+            Job(target, args),
             checks.integer("count", count, 1),
             checks.integer("restarts", restarts, 0),
             start_method,

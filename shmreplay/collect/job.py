@@ -2,28 +2,37 @@
 
 import ast
 import contextlib
+import inspect
 import io
 import multiprocessing.context
 import multiprocessing.reduction
 import os
+import queue
 import sys
+import threading
 import tokenize
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 from multiprocess.context import get_spawning_popen
 from multiprocess.reduction import ForkingPickler
 
+from shmreplay.buffer import ReplayBuffer
 from shmreplay.collect.mailbox import Mailbox
+from shmreplay.weights import SharedWeights
+
+_FOR_THREADS = (threading.Event, queue.Queue, queue.SimpleQueue)
 
 
 class Job:
     """A call that a forked child inherits, and any other gets as a `_PackedJob`."""
 
-    def __init__(self, target: Callable[..., object], args: tuple[Any, ...]) -> None:
+    def __init__(self, target: Callable[..., object], args: Sequence[Any]) -> None:
+        _check_call(target, args)
         self._target = target
-        self._args = args
+        self._args = tuple(args)
         self._parcel: Mailbox | None = None
 
     def run(self, collector: Any) -> None:
@@ -41,7 +50,7 @@ class Job:
             multiprocessing.context.set_spawning_popen(None)
         self._parcel = Mailbox()
         self._parcel.post(pickled.getvalue())
-        return _PackedJob, (self._parcel,)
+        return _PackedJob, (self._parcel, _buffers_of_main())
 
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
@@ -57,13 +66,43 @@ class Job:
                 main["__file__"] = hidden
 
 
+def _check_call(target: Callable[..., object], args: Sequence[Any]) -> None:
+    """Refuse here what would fail only after a process has started, or do nothing in silence."""
+    if not callable(target):
+        raise TypeError(f"target must be a function that takes a collector, got {target!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (buffer,), got {type(args).__name__}")
+    lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(is_lazy(target) for is_lazy in lazy):
+        raise TypeError(
+            "target has `yield` or `async`, so calling it would run none of its code. Use a plain "
+            "function, which can send values with collector.report()."
+        )
+    try:
+        with contextlib.suppress(ValueError):  # Some built-ins have no signature.
+            inspect.signature(target, follow_wrapped=False).bind(None, *args)
+    except TypeError as error:
+        raise TypeError(
+            f"target cannot be called as target(collector, *args) with {len(args)} args: {error}. "
+            "Give it a first parameter for the collector, and then one for each of args."
+        ) from None
+    for index, value in enumerate(args):
+        if isinstance(value, _FOR_THREADS):
+            raise TypeError(
+                f"args[{index}] is a {type(value).__name__} for threads, of which each collector "
+                'would get a copy. Make one with multiprocessing.get_context("spawn").'
+            )
+
+
 class _PackedJob:
     """Unpickles as late as it can, so that a failure there is reported like any other."""
 
-    def __init__(self, parcel: Mailbox) -> None:
+    def __init__(self, parcel: Mailbox, parents_buffers: set[str]) -> None:
         self._parcel = parcel
+        self._parents_buffers = parents_buffers
 
     def run(self, collector: Any) -> None:
+        _warn_of_own_blocks(self._parents_buffers)
         target, args = ForkingPickler.loads(self._parcel.collect()[0].body)
         target(collector, *args)
 
@@ -88,6 +127,25 @@ class _Pickler(ForkingPickler):
         if name in self._importable and getattr(sys.modules["__main__"], name, None) is value:
             return _from_main, (name,)
         return NotImplemented
+
+
+def _buffers_of_main() -> set[str]:
+    values = list(vars(sys.modules["__main__"]).values())
+    return {value.name for value in values if issubclass(type(value), ReplayBuffer)}
+
+
+def _warn_of_own_blocks(parents_buffers: set[str]) -> None:
+    """Importing the main script may have made blocks that look like the parent's, and are not."""
+    for name, value in list(vars(sys.modules["__main__"]).items()):
+        is_own_buffer = issubclass(type(value), ReplayBuffer) and value.name not in parents_buffers
+        if is_own_buffer or issubclass(type(value), SharedWeights):
+            warnings.warn(
+                f"this collector made its own {name!r} when it imported the main script, and the "
+                'parent does not see it. Create it under `if __name__ == "__main__":`, and pass '
+                "it in args.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def _from_main(name: str) -> Any:

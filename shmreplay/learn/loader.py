@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shmreplay import checks, waiting
+from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import ClosedError
 
 if TYPE_CHECKING:
     import torch
 
     from shmreplay.batch import Batch
-    from shmreplay.buffer import ReplayBuffer
     from shmreplay.learn.transfer import Transfer
 
 ALARM_INTERVAL = 0.02
@@ -47,6 +47,10 @@ class Loader:
         prefetch: int = 2,
         **sampling: Any,
     ) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(
+                f"Loader takes a buffer and then a batch size, got {buffer!r:.80} first"
+            )
         draw = _numbered_draw(buffer, checks.integer("batch_size", batch_size, 1), sampling)
         prefetch = checks.integer("prefetch", prefetch, 1)
         checks.optional_module("torch", "torch")

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shmreplay.batch import Batch
+from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.schema import NEXT, Path, Schema, nest
-
-if TYPE_CHECKING:
-    from shmreplay.buffer import ReplayBuffer
+from shmreplay.weight_layout import is_tensor
 
 VALUES_PER_CHUNK = 2**20
 
@@ -27,6 +25,10 @@ class Scaler:
     """
 
     def __init__(self, mean: Any, std: Any, field: str = "obs") -> None:
+        if isinstance(mean, ReplayBuffer):
+            raise TypeError(
+                "Scaler() takes a mean and a std. To measure a buffer, use Scaler.fit()."
+            )
         if not isinstance(field, str):
             raise ValueError(f"field must be the name of a top-level field, got {field!r}")
         means, stds = dict(_flatten(mean, (field,))), dict(_flatten(std, (field,)))
@@ -41,6 +43,15 @@ class Scaler:
     @classmethod
     def fit(cls, buffer: ReplayBuffer, field: str = "obs") -> Scaler:
         """Measure `field` over every stored row, in float64 and in bounded memory."""
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(
+                f"Scaler.fit takes a buffer, got {type(buffer).__name__}. "
+                "For an array x use Scaler(x.mean(0), x.std(0))."
+            )
+        if field not in buffer.fields:
+            raise SchemaError(
+                f"the buffer has no field {field!r}; pass one of {list(buffer.fields)} as field"
+            )
         leaves = Schema(buffer.fields).select([field])
         moments = {leaf.path: _Moments() for leaf in leaves}
         rows = max(1, VALUES_PER_CHUNK // sum(leaf.size for leaf in leaves))
@@ -89,6 +100,11 @@ class Scaler:
         return type(self), (self.mean, self.std, self._field)
 
     def _each(self, x: Any, apply: Callable[[_Scale, Any], Any]) -> Any:
+        if isinstance(x, Batch):
+            raise TypeError(
+                f"transform() and its inverse take a field's values, such as batch[{self._field!r}]"
+                ". To scale a Batch, call scaler(batch)."
+            )
         values = dict(_flatten(x, (self._field,)))
         for path, scale in self._scales.items():
             if path not in values:
@@ -114,7 +130,7 @@ class _Scale:
 
     def apply(self, x: Any, *, inverse: bool = False, mask: Any = None) -> Any:
         """Compute in float64, since a float32 mean can be off by more than a small spread."""
-        tensor = _is_tensor(x)
+        tensor = is_tensor(x)
         x = x if tensor else np.asarray(x)
         self._check_shape(tuple(x.shape))
         mean, divisor = self._tensors(x.device) if tensor else (self.mean, self._divisor)
@@ -181,7 +197,7 @@ class _Moments:
 
 
 def _statistic(name: str, value: Any) -> np.ndarray:
-    if _is_tensor(value):
+    if is_tensor(value):
         value = value.detach().cpu().double().numpy()
     array = np.array(value, dtype=np.float64)
     if not np.isfinite(array).all():
@@ -190,11 +206,6 @@ def _statistic(name: str, value: Any) -> np.ndarray:
         )
     array.flags.writeable = False  # Copies of it are cached.
     return array
-
-
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _flatten(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

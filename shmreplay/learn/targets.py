@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from shmreplay import checks
 from shmreplay.errors import SchemaError
+from shmreplay.weight_layout import plain_name, unwrapped
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +22,10 @@ def soft_update(target: Module, source: Module, tau: float) -> None:
     """
     tau = checks.number("tau", tau, 0, 1)
     torch = checks.optional_module("torch", "torch")
-    target, source = _unwrapped("target", target), _unwrapped("source", source)
+    for role, module in (("target", target), ("source", source)):
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"{role} must be a torch.nn.Module, got {type(module).__name__}")
+    target, source = unwrapped(target), unwrapped(source)
     parameters = _pairs("parameter", target.named_parameters(), source.named_parameters())
     buffers = _pairs("buffer", target.named_buffers(), source.named_buffers())
     with torch.no_grad():
@@ -40,26 +44,11 @@ def hard_update(target: Module, source: Module) -> None:
     soft_update(target, source, 1.0)
 
 
-def _unwrapped(role: str, module: Module) -> Module:
-    """The network inside the wrappers that usually only the trained one has."""
-    from torch import nn
-
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"{role} must be a torch.nn.Module, got {type(module).__name__}")
-    module = getattr(module, "_orig_mod", module)  # torch.compile
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(role, module.module)
-    return module
-
-
 def _pairs(
     kind: str, target: Iterable[tuple[str, Tensor]], source: Iterable[tuple[str, Tensor]]
 ) -> list[tuple[Tensor, Tensor]]:
     """Match tensors by name, leaving out those that the two modules share."""
-    olds, news = (
-        {name.replace("_orig_mod.", ""): tensor for name, tensor in named}  # Compiled parts.
-        for named in (target, source)
-    )
+    olds, news = ({plain_name(name): tensor for name, tensor in side} for side in (target, source))
     for name in olds | news:
         if name not in olds or name not in news or olds[name].shape != news[name].shape:
             old, new = (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -79,6 +80,21 @@ if __name__ == "__main__":
     with buffer, weights, sr.Collectors(collect, 1, args=(buffer, weights)) as collectors:
         collectors.join(90)
         print(buffer.latest()["next_obs"], collectors.reports(), heavy_modules())
+"""
+
+GLOBALS = """
+import os
+import shmreplay as sr
+
+buffer, weights = sr.ReplayBuffer(8, {"x": sr.Field()}), sr.SharedWeights({"w": 1.0})
+attached = sr.ReplayBuffer.attach(os.environ.setdefault("BUFFER", buffer.name))
+
+def collect(collector):
+    buffer.add(x=1)
+
+if __name__ == "__main__":
+    with buffer, weights, sr.Collectors(collect, 1) as collectors:
+        collectors.join(90)
 """
 
 
@@ -175,6 +191,12 @@ def test_a_script_without_a_main_guard_is_told_so(start):
 
     assert "CollectorError" in errors and "__main__" in errors.splitlines()[-1]
     assert not blocks_of(program)
+
+
+def test_a_collector_warns_of_blocks_that_it_made_by_importing_the_script(start):
+    _, errors = start(GLOBALS).communicate(timeout=PATIENCE)
+
+    assert re.findall(r"made its own '(\w+)'.*args", errors) == ["buffer", "weights"]
 
 
 def test_the_collectors_side_imports_neither_torch_nor_gymnasium(start):

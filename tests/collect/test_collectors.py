@@ -5,12 +5,13 @@ import gc
 import itertools
 import multiprocessing
 import os
+import queue
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 
 import collector_jobs as jobs
 import multiprocess
@@ -50,16 +51,16 @@ def test_a_lambda_runs_in_each_process_with_its_closure_and_arguments(buffer, st
 
 def test_queues_events_and_values_of_either_library_can_be_arguments():
     def answer(collector, *groups):
-        for event, queue, value in groups:
+        for event, answers, value in groups:
             value.value = event.wait(PATIENCE)
-            queue.put("done")
+            answers.put("done")
 
     contexts = [library.get_context("spawn") for library in (multiprocessing, multiprocess)]
     groups = [(each.Event(), each.Queue(), each.Value("i")) for each in contexts]
     with sr.Collectors(answer, 1, args=groups):
-        for event, queue, value in groups:
+        for event, answers, value in groups:
             event.set()
-            assert queue.get(timeout=PATIENCE) == "done" and value.value == 1
+            assert answers.get(timeout=PATIENCE) == "done" and value.value == 1
 
 
 def test_a_tensor_argument_is_sent_as_a_copy():
@@ -382,3 +383,40 @@ def test_collectors_run_in_one_block_only():
         pass
     with pytest.raises(RuntimeError, match="already been started"), collectors:
         pass
+
+
+@pytest.mark.parametrize("target", [lambda rows: None, lambda collector, rows, weights: None])
+def test_a_target_that_does_not_fit_its_arguments_is_refused_at_once(target):
+    with pytest.raises(TypeError, match=r"target\(collector, \*args\) with 1 args"):
+        sr.Collectors(target, 1, args=("rows",))
+
+
+def test_a_decorator_may_supply_some_of_the_targets_arguments():
+    def tell(collector, word):
+        collector.report(word=word)
+
+    with forked(wraps(tell)(lambda collector: tell(collector, "hi")), 1) as collectors:
+        collectors.join(PATIENCE)
+
+    assert collectors.reports() == [{"word": "hi"}]
+
+
+def test_a_target_whose_call_would_run_nothing_is_refused():
+    def generator(collector):
+        yield
+
+    async def coroutine(collector):
+        pass
+
+    async def both(collector):
+        yield
+
+    for target in (generator, partial(generator), coroutine, both):
+        with pytest.raises(TypeError, match="plain function"):
+            sr.Collectors(target, 1)
+
+
+@pytest.mark.parametrize("kind", [threading.Event, queue.Queue, queue.SimpleQueue])
+def test_an_event_or_queue_for_threads_is_refused(kind):
+    with pytest.raises(TypeError, match=r"args\[1\].*get_context"):
+        sr.Collectors(print, 1, args=(0, kind()))

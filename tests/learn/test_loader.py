@@ -315,3 +315,9 @@ def test_forked_child_gets_a_clear_error_and_open_loaders_let_the_interpreter_ex
     refusal, *sizes = result.stdout.splitlines()
     assert "Make a new Loader" in refusal
     assert sizes == ["3", "8 32"]
+
+
+def test_anything_but_a_buffer_in_first_place_is_refused(buffer):
+    for arguments in [(4, buffer), (buffer.name, 4)]:
+        with pytest.raises(TypeError, match="a buffer and then a batch size"):
+            sr.Loader(*arguments)

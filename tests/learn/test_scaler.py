@@ -198,3 +198,16 @@ def test_empty_buffer_unknown_field_and_infinite_data_are_refused():
             sr.Scaler(0, 1)(buffer.latest())
         with pytest.raises(ValueError, match="finite"):
             sr.Scaler.fit(buffer, "state")
+
+
+def test_mixing_up_buffers_batches_and_arrays_names_the_right_call(make_buffer):
+    buffer = make_buffer(4, {"obs": sr.Field()})
+    buffer.add(obs=1)
+    with pytest.raises(TypeError, match=r"Scaler\.fit"):
+        sr.Scaler(buffer, "obs")
+    with pytest.raises(TypeError, match=r"Scaler\(x\.mean"):
+        sr.Scaler.fit(np.ones(3))
+    with pytest.raises(TypeError, match=r"scaler\(batch\)"):
+        sr.Scaler(0, 1).transform(buffer.latest())
+    with pytest.raises(sr.SchemaError, match=r"no field 'state'.*as field"):
+        sr.Scaler.fit(buffer, "state")
