@@ -119,7 +119,7 @@ class ReplayBuffer:
         if not waiting.poll(lambda: len(self) >= size, timeout):
             raise TimeoutError(
                 f"after {timeout} s the buffer has {len(self):,} of {size:,} rows. "
-                "Check that its writers run, or raise timeout."
+                "Check that its writers run and that Frames have enough spare, or raise timeout."
             )
 
     def clear(self) -> None:

@@ -53,12 +53,16 @@ def _wrong_keys(fields: dict[str, Any], given: dict[Any, Any], path: Path) -> Sc
     return SchemaError(f"{listed}: pass exactly {labels(fields, {})}")
 
 
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def to_array(value: Any) -> np.ndarray:
-    """Any array-like, tensors included, as a NumPy array. Torch is never imported here."""
+    """Any array-like, tensors included, as a NumPy array."""
     if type(value) is np.ndarray:
         return value
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
+    if is_tensor(value):
         unknown_to_numpy = value.is_floating_point() and value.element_size() < 4
         return (value.float() if unknown_to_numpy else value).numpy(force=True)
     try:

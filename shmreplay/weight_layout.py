@@ -10,6 +10,7 @@ import numpy as np
 
 from shmreplay import checks
 from shmreplay.errors import SchemaError
+from shmreplay.values import is_tensor
 
 ALIGNMENT = 64
 _KINDS = "bifc"  # Bool, integer, float and complex: a value may be cast to the right only.
@@ -148,11 +149,6 @@ def unwrapped(module: Any) -> Any:
 def plain_name(name: str) -> str:
     """A tensor's name as it would be if no part of its module were compiled."""
     return name.replace("_orig_mod.", "")
-
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _describe(key: str, value: Any) -> Entry:

@@ -59,13 +59,21 @@ class _Zip(zipfile.ZipFile):
         """An unfinished archive is dropped, not closed."""
 
 
+def _checked_target(given: str) -> str:
+    path = os.path.realpath(os.path.expanduser(given))
+    if given.endswith(os.sep) or os.path.isdir(path):
+        raise IsADirectoryError(f"{given} names a folder. Give the checkpoint a file's name.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FileExistsError(f"{given} is not a regular file. Give the checkpoint another name.")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(f"the folder of {given} does not exist. Create it first.")
+    return path
+
+
 @contextlib.contextmanager
 def writing(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.ndarray], None]]:
     """Yield a function that adds a member. `path` is replaced only if the block ends well."""
-    path = os.path.realpath(os.path.expanduser(path))
-    if os.path.exists(path) and not os.path.isfile(path):
-        kind = IsADirectoryError if os.path.isdir(path) else FileExistsError
-        raise kind(f"{path} exists and is not a regular file. Give the checkpoint a file's name.")
+    path = _checked_target(os.fsdecode(path))
     with files.unnamed(os.path.dirname(path), 0o666) as descriptor:
         file = _ChecksummedFile(descriptor)
 

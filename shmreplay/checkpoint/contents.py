@@ -34,7 +34,8 @@ class Manifest:
     frame_members: list[int]  # By ring.
 
     def encode(self) -> np.ndarray:
-        text = json.dumps({**vars(self), "settings": self.settings.to_json()})
+        derived = {"settings": self.settings.to_json(), "rings": _ring_fields(self.settings.schema)}
+        text = json.dumps({**vars(self), **derived})
         return np.frombuffer(text.encode(), np.uint8)
 
     @classmethod
@@ -51,7 +52,9 @@ class Manifest:
         next_id = checks.integer("next_id", stored["next_id"], 0, layout.MAX_ID)
         oldest = max(next_id - settings.capacity, 0)
         first_id = checks.integer("first_id", stored["first_id"], oldest, next_id)
-        rings = layout.frame_groups(settings.schema)
+        rings = _ring_fields(settings.schema)
+        if stored["rings"] != rings:
+            raise ValueError("the rings do not match the fields")
         return cls(
             settings,
             {x: checks.integer(x, stored["counters"][x], 0, layout.MAX_ID) for x in COUNTERS},
@@ -115,6 +118,11 @@ def frame_ids(rows: np.ndarray, schema: Schema, ring: layout.FrameRing) -> np.nd
     """For each row, the ids of the frames that it holds in one ring."""
     names = columns(schema)
     return np.concatenate([rows[names[leaf]] for leaf in ring.leaves], axis=1)
+
+
+def _ring_fields(schema: Schema) -> list[list[int]]:
+    numbers = {leaf: number for number, leaf in enumerate(schema.leaves)}
+    return [[numbers[leaf] for leaf in group] for group in layout.frame_groups(schema)]
 
 
 def _stored(leaf: Leaf) -> np.dtype:

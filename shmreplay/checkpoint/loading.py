@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shmreplay import checks
 from shmreplay.checkpoint import contents
 from shmreplay.checkpoint.archive import FORMAT_VERSION, Archive, reading
 from shmreplay.checkpoint.contents import Manifest
@@ -40,6 +41,12 @@ def load(
         manifest = Manifest.read(archive)
         settings = manifest.settings
         if capacity is not None:
+            least = settings.rate_limit.min_size if settings.rate_limit else 0
+            if checks.integer("capacity", capacity, 1) < least:
+                raise ValueError(
+                    f"capacity={capacity:,} is below the saved rate limit's min_size={least:,}. "
+                    "Load it whole, and extend_from() it into a buffer with other settings."
+                )
             settings = dataclasses.replace(settings, capacity=capacity)
         if manifest.max_priority > settings.priority_limit:
             raise ValueError(

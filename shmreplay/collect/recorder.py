@@ -9,6 +9,7 @@ from shmreplay.collect import nested
 from shmreplay.collect.envs import Outcome, reader_for
 from shmreplay.errors import SchemaError
 from shmreplay.schema import Field
+from shmreplay.values import ShapeError
 
 # The fields that an env's answer fills, and the part of an `Outcome` that each holds.
 _ANSWERS = {
@@ -115,9 +116,12 @@ class Recorder:
                 self.ids = self._writer.add(rows, priority=priority)
             else:
                 self._add_some(request, outcome, result[-1])
-        except BaseException:
+        except BaseException as error:
             self.ids = np.full(len(self._answering()), -1, np.int64)
             self._writer.end_episode(self._env_ids)
+            if isinstance(error, ShapeError):
+                remedy = "If the env gave it, declare the buffer's fields with fields_for(env)."
+                raise SchemaError(f"{error} {remedy}") from None
             raise
         finally:
             # The env has moved on even if its rows were refused. Waiting requests keep their obs.

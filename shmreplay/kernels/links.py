@@ -11,6 +11,7 @@ from shmreplay.kernels.raw import CHUNK, float32_from_bits, prefetch, scratch, u
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, LOST, PADDING, context_at, links_at
 from shmreplay.memory.layout import NEXT, PREVIOUS, PRIORITY
 
+WAYPOINT_HOPS = 16
 _LOOK_AHEAD = 32
 
 
@@ -62,11 +63,19 @@ def find_newest(address: int, ids: np.ndarray) -> int:
     return found
 
 
-@kernel(INT, INTS, INTS, INTS)
-def advance(address: int, ids: np.ndarray, hops: np.ndarray, ended: np.ndarray) -> None:
+@kernel(INT, INTS, INTS, INTS, INTS, INTS)
+def advance(
+    address: int,
+    ids: np.ndarray,
+    hops: np.ndarray,
+    ended: np.ndarray,
+    trail: np.ndarray,
+    trail_ends: np.ndarray,
+) -> None:
     """Move each id on by up to `hops` rows of its episode, and leave the unused hops there.
 
     `ended` tells whether a walk stopped at its episode's end. An overwritten row gives `LOST`.
+    If there is a `trail`, walk i notes in it every `WAYPOINT_HOPS`-th id, up to `trail_ends[i]`.
     """
     context = context_at(address, 0)
     walking = scratch()
@@ -84,7 +93,10 @@ def advance(address: int, ids: np.ndarray, hops: np.ndarray, ended: np.ndarray) 
                 successor, ended[index] = follow_link(row, row_id)
                 if not present or not ring.still_holds(row, row_id):
                     ids[index] = LOST
-                elif hops[index] > 0 and successor != PADDING and not ended[index]:
+                    continue
+                if len(trail) and hops[index] % WAYPOINT_HOPS == 0:
+                    trail[trail_ends[index] - hops[index] // WAYPOINT_HOPS] = row_id
+                if hops[index] > 0 and successor != PADDING and not ended[index]:
                     ids[index], hops[index] = successor, hops[index] - 1
                     prefetch(ring.row_of(context, successor))
                     walking[kept] = index

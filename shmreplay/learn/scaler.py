@@ -12,7 +12,7 @@ from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.schema import NEXT, Path, Schema, nest
-from shmreplay.weight_layout import is_tensor
+from shmreplay.values import is_tensor
 
 VALUES_PER_CHUNK = 2**20
 

@@ -111,7 +111,9 @@ def _reserve(descriptor: int, folder: str, encoded_header: bytes, body_bytes: in
 
 
 def _name_taken(name: str, path: str) -> FileExistsError:
+    folder = os.path.dirname(path)
+    where = "" if folder == names.SHARED_MEMORY else f" -d {folder}"
     return FileExistsError(
         f"the name {name!r} is taken by {path}. Attach to it, choose another name, or remove it "
-        f"with unlink() or `shmreplay rm {name}`."
+        f"with unlink() or `shmreplay rm {name}{where}`."
     )

@@ -4,14 +4,19 @@ import numpy as np
 
 from shmreplay.context import Context
 from shmreplay.kernels import links as link_kernels
-from shmreplay.kernels.tables import FIRST
-from shmreplay.memory.layout import MAX_ID
+from shmreplay.kernels.links import WAYPOINT_HOPS
+from shmreplay.kernels.tables import FIRST, LOST
+from shmreplay.memory.layout import EPISODES, MAX_ID
 from shmreplay.sampling import scan
 from shmreplay.sampling.id_table import IdTable
+from shmreplay.values import NO_INTS
 
 
 class Episodes:
-    """An episode goes by the id of its first row, and leaves the index with that row."""
+    """An episode goes by the id of its first row, and leaves the index with that row.
+
+    Of a finished one the index keeps every few rows' ids, so that any step is a short walk away.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -19,69 +24,97 @@ class Episodes:
 
     def starts(self) -> np.ndarray:
         """The first rows of all episodes, finished or not."""
-        self._update(follow=False)
+        self._update(finished=False)
         return self._starts.columns[0]
 
     def finished(self, latest: int | None) -> np.ndarray:
         """All finished episodes, or the `latest` that finished last."""
-        lowest = self._update(follow=True)
+        self._update(finished=True)
         if latest is None:
             return self._by_start.columns[0]
         _, starts = self._by_end.columns
         span = latest
-        while len(whole := starts[-span:][starts[-span:] >= lowest]) < latest and span < len(
-            starts
-        ):
+        while True:
+            whole = starts[-span:][starts[-span:] >= self._lowest]
+            if len(whole) >= latest or span >= len(starts):
+                return whole[-latest:]
             span *= 2
-        return whole[-latest:]
 
     def lengths(self, starts: np.ndarray) -> np.ndarray:
         """The lengths of episodes that `finished` has just listed."""
         known, lengths = self._by_start.columns
-        if not len(known):
-            return np.zeros_like(starts)
-        return np.where(starts < 0, 0, lengths[known.searchsorted(starts)])
+        return lengths[known.searchsorted(starts)]
+
+    def rows_at(self, starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The id at a given step of each such episode, or `LOST`."""
+        known, waypoints = self._waypoints.columns
+        passed, hops = np.divmod(steps, WAYPOINT_HOPS)
+        ids = waypoints[known.searchsorted(starts) + passed]
+        self._advance(ids, hops)
+        return ids
 
     def _reset(self) -> None:
         self._cursor = scan.Cursor(self._context)
         self._starts = IdTable()
         self._by_start = IdTable(2)  # And the length.
         self._by_end = IdTable(2)  # And the start.
+        self._waypoints = IdTable(2)  # Start and id, in the episode's order.
         self._unfinished = IdTable(3)  # Start, the last row reached, rows so far.
+        self._lowest = 0
+        self._ends_seen = -1
         self._updating = False
 
-    def _update(self, follow: bool) -> int:
+    def _update(self, finished: bool) -> None:
         if self._updating:  # The last update was interrupted.
             self._reset()
         self._updating = True
-        for ids, links in self._cursor.new_rows():
-            starts = ids[links["marks"] & FIRST != 0]
-            self._starts.insert(starts)
-            self._unfinished.insert(starts, starts, np.ones_like(starts))
+        # Writers count an end after they have marked it, and before their call returns.
+        ends = self._context.store.control[EPISODES]
+        follow = finished and ends != self._ends_seen
+        if follow or not finished:
+            for ids, links in self._cursor.new_rows():
+                starts = ids[links["marks"] & FIRST != 0]
+                self._starts.insert(starts)
+                self._unfinished.insert(starts, starts, np.ones_like(starts))
         if follow:
             self._follow_unfinished()
+            self._ends_seen = ends
         lowest, _ = self._context.store.live_range()
-        for table in (self._starts, self._by_start, self._by_end, self._unfinished):
-            table.drop_below(lowest)
+        if lowest != self._lowest:
+            self._lowest = lowest
+            tables = self._starts, self._by_start, self._by_end, self._waypoints, self._unfinished
+            for table in tables:
+                table.drop_below(lowest)
         self._updating = False
-        return lowest
 
     def _follow_unfinished(self) -> None:
         starts, reached, lengths = self._unfinished.columns
         hops = np.full(len(starts), MAX_ID, np.int64)
-        ended = advance(self._context, reached, hops)
+        ended = self._advance(reached, hops) != 0
         lengths += MAX_ID - hops
         present = reached >= 0
-        if ended.any() or not present.all():
-            done, going = present & ended, present & ~ended
+        done, going = present & ended, present & ~ended
+        if done.any():
             self._by_start.insert(starts[done], lengths[done])
             self._by_end.insert(reached[done], starts[done])
-            self._unfinished = IdTable(3)
-            self._unfinished.insert(starts[going], reached[going], lengths[going])
+            self._note_waypoints(starts[done], lengths[done])
+        self._unfinished = IdTable(3)
+        self._unfinished.insert(starts[going], reached[going], lengths[going])
 
+    def _note_waypoints(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        counts = (lengths - 1) // WAYPOINT_HOPS + 1
+        trail = np.full(counts.sum(), LOST, np.int64)
+        self._advance(starts.copy(), (counts - 1) * WAYPOINT_HOPS, trail, counts.cumsum() - 1)
+        self._waypoints.insert(starts.repeat(counts), trail)
 
-def advance(context: Context, ids: np.ndarray, hops: np.ndarray) -> np.ndarray:
-    """Move ids along their episodes, in place; return which of them reached the end."""
-    ended = np.zeros(len(ids), np.int64)
-    link_kernels.advance.run(context.address, ids, hops, ended)
-    return ended != 0
+    def _advance(
+        self,
+        ids: np.ndarray,
+        hops: np.ndarray,
+        trail: np.ndarray = NO_INTS,
+        ends: np.ndarray = NO_INTS,
+    ) -> np.ndarray:
+        """Move ids along their episodes, in place; return which of them reached the end."""
+        ended = np.zeros(len(ids), np.int64)
+        link_kernels.advance.run(self._context.address, ids, hops, ended, trail, ends)
+        return ended

@@ -4,7 +4,7 @@ import numpy as np
 
 
 class IdTable:
-    """Columns of int64, sorted by the first. No change costs time in proportion to the size."""
+    """Columns of int64, stably sorted by the first. A change costs by its distance from the end."""
 
     def __init__(self, columns: int = 1) -> None:
         self._room = np.empty((columns, 64), np.int64)
@@ -16,7 +16,8 @@ class IdTable:
         return self._room[:, self._start : self._end]
 
     def drop_below(self, lowest: int) -> None:
-        self._start += int(self.columns[0].searchsorted(lowest))
+        if self._start < self._end and self._room[0, self._start] < lowest:
+            self._start += int(self.columns[0].searchsorted(lowest))
 
     def insert(self, *columns: np.ndarray) -> None:
         if not len(columns[0]):

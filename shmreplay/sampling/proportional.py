@@ -14,8 +14,6 @@ from shmreplay.settings import Proportional
 
 
 class ByMass(Source):
-    weighted = True
-
     def __init__(self, context: Context, rng: np.random.Generator, priority: Proportional) -> None:
         super().__init__(context, rng)
         self._priority = priority

@@ -22,8 +22,6 @@ _OVERDRAW = 4  # Draws with replacement for each one that is wanted without.
 
 
 class ByRank(Source):
-    weighted = True
-
     def __init__(self, context: Context, rng: np.random.Generator, priority: Rank) -> None:
         super().__init__(context, rng)
         self._priority = priority

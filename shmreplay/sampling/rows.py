@@ -13,7 +13,7 @@ from shmreplay.kernels.tables import LOST
 from shmreplay.sampling import scan
 from shmreplay.sampling.plan import PLAIN, RETURNS
 from shmreplay.sampling.reader import MAX_BATCH, Keys, Reader
-from shmreplay.sampling.source import draw_whole, replace_lost
+from shmreplay.sampling.source import Fetch, draw_whole, replace_lost
 from shmreplay.sampling.uniform import Listed
 from shmreplay.values import INT64, NO_INTS
 
@@ -177,9 +177,7 @@ def _returns(reader: Reader, n_step: Any, gamma: Any) -> tuple[int, int, float]:
     return RETURNS, n_step, checks.number("gamma", gamma, 0, 1)
 
 
-def _fetcher(
-    address: int, plan: int, slab: int, n_step: int, gamma: float
-) -> Callable[[np.ndarray, np.ndarray], int]:
+def _fetcher(address: int, plan: int, slab: int, n_step: int, gamma: float) -> Fetch:
     return lambda ids, positions: gather.run(address, plan, slab, ids, positions, n_step, gamma)
 
 

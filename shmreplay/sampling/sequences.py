@@ -10,7 +10,6 @@ from shmreplay.kernels.draw import count_sampled
 from shmreplay.kernels.gather import gather
 from shmreplay.kernels.links import trace_windows
 from shmreplay.kernels.tables import LOST
-from shmreplay.sampling import episodes
 from shmreplay.sampling.plan import WINDOWS
 from shmreplay.sampling.reader import Keys, Reader
 from shmreplay.sampling.source import Source, draw_whole
@@ -81,7 +80,7 @@ class _Windows:
         self.ids = NO_INTS
         self._episode_lengths = np.zeros(count, np.int64)
 
-    def fetch_around(self, anchors: np.ndarray, chosen: np.ndarray) -> None:
+    def fetch_around(self, anchors: np.ndarray, chosen: np.ndarray) -> int:
         """Fill the `chosen` windows. The anchor of one that is not whole becomes `LOST`."""
         reader, plan = self._reader, self.plan
         if self.ids.shape != plan.shape:
@@ -95,21 +94,25 @@ class _Windows:
         cells = NO_INTS
         if len(chosen) < count:
             cells = (width * chosen[:, None] + np.arange(width)).ravel()
-        if gather.run(reader.address, plan.address, self.slab, ids, cells, 1, 1.0):
+        lost = gather.run(reader.address, plan.address, self.slab, ids, cells, 1, 1.0)
+        if lost:
             anchors[(self.ids == LOST).any(axis=1)] = LOST
+        return lost
 
-    def fetch_episodes(self, starts: np.ndarray, chosen: np.ndarray) -> None:
-        reader, lengths = self._reader, self._episode_lengths
-        lengths[chosen] = reader.episodes.lengths(starts[chosen])
-        anchors = starts.copy()
+    def fetch_episodes(self, starts: np.ndarray, chosen: np.ndarray) -> int:
+        """The same for the episodes with these `starts`."""
+        reader, lengths, anchors = self._reader, self._episode_lengths, starts.copy()
+        found = chosen[starts[chosen] >= 0]
+        lengths[found] = reader.episodes.lengths(starts[found])
         if self._length is None:
             shape = len(starts), self._burn_in + max(int(lengths.max()), 1)
             if shape != self.plan.shape:
                 self.plan, chosen = reader.plan(shape, self._keys, WINDOWS), np.arange(len(starts))
         else:
-            moved = starts[chosen]
-            hops = reader.rng.integers(np.maximum(lengths[chosen] - self._length, 0) + 1)
-            episodes.advance(reader.context, moved, hops)
-            anchors[chosen] = moved
-        self.fetch_around(anchors, chosen)
-        starts[anchors == LOST] = LOST
+            positions = np.maximum(lengths[found] - (self._length - 1), 1)
+            steps = (reader.rng.random(len(found)) * positions).astype(np.int64)
+            anchors[found] = reader.episodes.rows_at(starts[found], steps)
+        lost = self.fetch_around(anchors, chosen)
+        if lost:
+            starts[anchors == LOST] = LOST
+        return lost

@@ -17,6 +17,8 @@ from shmreplay.kernels.tables import LOST
 from shmreplay.values import NO_INTS
 
 Masses = np.ndarray | None  # None if all are equal.
+# Reads the ids at the given positions. Failures become `LOST`, and it returns whether any did.
+Fetch = Callable[[np.ndarray, np.ndarray], int]
 
 _ROUNDS_PER_SCAN = 8
 # Beside writers, too few rows must be seen this often and this long: a write in flight can empty
@@ -29,7 +31,6 @@ class Source(abc.ABC):
     """Draws fill `ids` in place, with `LOST` where they found nothing."""
 
     noun = "rows"
-    weighted = False
 
     def __init__(self, context: Context, rng: np.random.Generator) -> None:
         self.context = context
@@ -68,11 +69,12 @@ def fill_untaken(ids: np.ndarray, drawn: np.ndarray, taken: np.ndarray) -> np.nd
 
 
 def draw_whole(
-    source: Source, count: int, replace: bool, fetch: Callable[[np.ndarray, np.ndarray], object]
+    source: Source, count: int, replace: bool, fetch: Fetch
 ) -> tuple[np.ndarray, Masses]:
-    ids = np.full(count, LOST, np.int64)
-    masses = np.empty(count) if source.weighted else None
-    replace_lost(source, ids, masses, replace, fetch)
+    ids = np.empty(count, np.int64)
+    masses = source.draw(ids) if replace else source.draw_distinct(ids, NO_INTS)
+    if fetch(ids, np.arange(count)):
+        replace_lost(source, ids, masses, replace, fetch)
     return ids, masses
 
 
@@ -81,9 +83,9 @@ def replace_lost(
     ids: np.ndarray,
     masses: Masses,
     replace: bool,
-    fetch: Callable[[np.ndarray, np.ndarray], object],
+    fetch: Fetch,
 ) -> None:
-    """Draw for each `LOST` id. `fetch(ids, positions)` reads those, and marks failures `LOST`."""
+    """Draw and fetch anew for each `LOST` id, until none is left."""
     store = source.context.store
     needed = 1 if replace else len(ids)
     before = store.live_range()

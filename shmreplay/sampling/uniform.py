@@ -56,23 +56,20 @@ class Listed(Source):
         super().__init__(context, rng)
         self.noun = noun
         self._listing = listing
-        self._fresh: np.ndarray | None = None
 
     def size(self) -> int:
-        self._fresh = self._listing()
-        return len(self._fresh)
+        return len(self._listing())
 
     def draw(self, ids: np.ndarray) -> None:
-        listed, _ = self.candidates()
+        listed = self._listing()
         ids[:] = listed[self.rng.integers(len(listed), size=len(ids))] if len(listed) else LOST
 
     def draw_distinct(self, ids: np.ndarray, taken: np.ndarray) -> None:
-        listed, _ = self.candidates()
+        listed = self._listing()
         fill_untaken(ids, listed[_distinct(self.rng, len(listed), len(ids) + len(taken))], taken)
 
     def candidates(self) -> tuple[np.ndarray, None]:
-        listed, self._fresh = self._listing() if self._fresh is None else self._fresh, None
-        return listed, None
+        return self._listing(), None
 
 
 def _distinct(rng: np.random.Generator, population: int, count: int) -> np.ndarray:

@@ -205,9 +205,18 @@ def test_saving_through_a_symlink_replaces_its_target_and_keeps_the_mode(played,
 def test_bad_paths_and_capacities_are_refused(played, path, tmp_path):
     with pytest.raises(IsADirectoryError):
         played.save(tmp_path)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(IsADirectoryError):
+        played.save(f"{tmp_path}/new/")
+    with pytest.raises(FileNotFoundError, match="Create it"):
         played.save(tmp_path / "missing" / "buffer.npz")
     with pytest.raises(FileNotFoundError):
         sr.ReplayBuffer.load(path)
     with pytest.raises(ValueError, match="capacity"):
         reloaded(played, path, capacity=0)
+
+
+def test_capacity_below_the_saved_rate_limit_names_a_remedy(make_buffer, path):
+    buffer = make_buffer(100, {"x": sr.Field()}, rate_limit=sr.RateLimit(1, min_size=50))
+
+    with pytest.raises(ValueError, match=r"min_size=50.*extend_from"):
+        reloaded(buffer, path, capacity=10)

@@ -337,3 +337,12 @@ def test_misuse_is_explained(make_buffer):
         sr.Recorder(buffer, "CartPole-v1")
     with pytest.raises(TypeError, match="buffer"):
         sr.Recorder(Counter(1), buffer)
+
+
+def test_buffer_made_for_another_env_names_fields_for(make_buffer):
+    env = gym.make("Pendulum-v1")
+    recorder = sr.Recorder(make_buffer(10, sr.fields_for(gym.make("CartPole-v1"))), env)
+    recorder.reset(seed=0)
+
+    with pytest.raises(sr.SchemaError, match=r"'obs'.*fields_for\(env\)"):
+        recorder.step(env.action_space.sample())
