@@ -32,6 +32,13 @@ def draw_uniform(address: int, ids: np.ndarray, oldest: int) -> None:
         ids[index] = lowest + random.below(context, head - lowest) if head > lowest else LOST
 
 
+@kernel(INT, INTS, INTS, nogil=False)
+def draw_listed(address: int, ids: np.ndarray, listed: np.ndarray) -> None:
+    context = context_at(address, 0)
+    for index in range(len(ids)):
+        ids[index] = listed[random.below(context, len(listed))] if len(listed) else LOST
+
+
 @inline
 def _step_down(context: Record, node: int, index: int, level: int) -> int:
     """The entry picked in a node of `level`, or -1. Never past the level, whatever is in it."""
@@ -85,6 +92,7 @@ def draw_proportional(address: int, ids: np.ndarray, masses: np.ndarray) -> None
                 if node >= 0:
                     paths[index] = _step_down(context, nodes + NODE * node, node, level)
                     prefetch(below + stride * paths[index])
+                    prefetch(below + stride * paths[index] + PRIORITY)  # A row may straddle lines.
                     if paths[index] < 0 and level < context.depth - 1:
                         _mend(context, _first_slot(node, level))
         for index in range(count):

@@ -5,7 +5,7 @@ Walks of a batch advance together, one hop each, so that their cache misses over
 
 import numpy as np
 
-from shmreplay.kernels import atomics, ring
+from shmreplay.kernels import atomics, random, ring
 from shmreplay.kernels.jit import INT, INTS, inline, kernel
 from shmreplay.kernels.raw import CHUNK, float32_from_bits, prefetch, scratch, uint8s
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, LOST, PADDING, context_at, links_at
@@ -102,6 +102,41 @@ def advance(
                     walking[kept] = index
                     kept += 1
             count = kept
+
+
+@inline
+def _first_at_least(keys: np.ndarray, key: int) -> int:
+    low, count = 0, len(keys)
+    while count > 1:
+        half = count >> 1
+        low, count = low + half * (keys[low + half - 1] < key), count - half
+    return low
+
+
+@kernel(INT, INTS, INTS, INT, INTS, INTS, INTS, INTS, nogil=False)
+def aim_within_episodes(
+    address: int,
+    ids: np.ndarray,
+    hops: np.ndarray,
+    length: int,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    waypoint_starts: np.ndarray,
+    waypoints: np.ndarray,
+) -> None:
+    """For each episode in `ids`, draw a step that leaves `length` more, or else its first.
+
+    `ids` become the waypoints before those steps, and `hops` what is left to `advance`.
+    """
+    context = context_at(address, 0)
+    for index in range(len(ids)):
+        start, hops[index] = ids[index], 0
+        if start >= 0:
+            positions = lengths[_first_at_least(starts, start)] - length + 1
+            step = random.below(context, max(positions, 1))
+            ids[index] = waypoints[_first_at_least(waypoint_starts, start) + step // WAYPOINT_HOPS]
+            hops[index] = step % WAYPOINT_HOPS
+            prefetch(ring.row_of(context, ids[index]))
 
 
 @kernel(INT, INTS, INTS, INTS, INT, INT, INT, INT)

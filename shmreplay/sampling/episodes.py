@@ -45,13 +45,21 @@ class Episodes:
         known, lengths = self._by_start.columns
         return lengths[known.searchsorted(starts)]
 
-    def rows_at(self, starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The id at a given step of each such episode, or `LOST`."""
-        known, waypoints = self._waypoints.columns
-        passed, hops = np.divmod(steps, WAYPOINT_HOPS)
-        ids = waypoints[known.searchsorted(starts) + passed]
+    def move_to_anchors(self, ids: np.ndarray, length: int) -> None:
+        """Replace each such episode by a random row that leaves `length` steps, or by `LOST`."""
+        hops = np.empty(len(ids), np.int64)
+        episodes, waypoints = self._by_start.columns, self._waypoints.columns
+        link_kernels.aim_within_episodes.run(
+            self._context.address,
+            ids,
+            hops,
+            length,
+            episodes[0],
+            episodes[1],
+            waypoints[0],
+            waypoints[1],
+        )
         self._advance(ids, hops)
-        return ids
 
     def _reset(self) -> None:
         self._cursor = scan.Cursor(self._context)

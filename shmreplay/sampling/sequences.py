@@ -102,16 +102,16 @@ class _Windows:
     def fetch_episodes(self, starts: np.ndarray, chosen: np.ndarray) -> int:
         """The same for the episodes with these `starts`."""
         reader, lengths, anchors = self._reader, self._episode_lengths, starts.copy()
-        found = chosen[starts[chosen] >= 0]
-        lengths[found] = reader.episodes.lengths(starts[found])
         if self._length is None:
+            found = chosen[starts[chosen] >= 0]
+            lengths[found] = reader.episodes.lengths(starts[found])
             shape = len(starts), self._burn_in + max(int(lengths.max()), 1)
             if shape != self.plan.shape:
                 self.plan, chosen = reader.plan(shape, self._keys, WINDOWS), np.arange(len(starts))
         else:
-            positions = np.maximum(lengths[found] - (self._length - 1), 1)
-            steps = (reader.rng.random(len(found)) * positions).astype(np.int64)
-            anchors[found] = reader.episodes.rows_at(starts[found], steps)
+            moved = starts[chosen]
+            reader.episodes.move_to_anchors(moved, self._length)
+            anchors[chosen] = moved
         lost = self.fetch_around(anchors, chosen)
         if lost:
             starts[anchors == LOST] = LOST

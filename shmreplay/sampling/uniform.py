@@ -6,7 +6,6 @@ import numpy as np
 
 from shmreplay.context import Context
 from shmreplay.kernels import draw
-from shmreplay.kernels.tables import LOST
 from shmreplay.sampling import scan
 from shmreplay.sampling.source import Source, fill_untaken
 
@@ -61,8 +60,7 @@ class Listed(Source):
         return len(self._listing())
 
     def draw(self, ids: np.ndarray) -> None:
-        listed = self._listing()
-        ids[:] = listed[self.rng.integers(len(listed), size=len(ids))] if len(listed) else LOST
+        draw.draw_listed.run(self.context.address, ids, self._listing())
 
     def draw_distinct(self, ids: np.ndarray, taken: np.ndarray) -> None:
         listed = self._listing()
