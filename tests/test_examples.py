@@ -210,6 +210,8 @@ def test_apex_resumes_after_a_kill_and_ctrl_c_leaves_nothing(start_apex, tmp_pat
     assert rows >= 200 and updates > 0
 
     resumed, log, blocks = start_apex(*options)
+    with sr.ReplayBuffer.attach(saved["buffer"]) as buffer:
+        wait_until(lambda: buffer.stats()["added"] > rows + 100)
     assert len(blocks) == 2 and len(members_of(resumed.pid)) > 1
     os.killpg(resumed.pid, signal.SIGINT)
 
