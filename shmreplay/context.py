@@ -79,7 +79,6 @@ class Context:
             size=leaf.size,
             itemsize=dtype.itemsize,
             kind=ord(dtype.kind),
-            dtype=id(dtype),
             scalar_type=id(dtype.type),
             axes=self._keep(np.array(axes, np.int64)),
             axis_count=len(axes),
@@ -106,7 +105,7 @@ class Context:
             carry=self._carry(WORD * ring.stack),
             watched=twin is not None and ring.leaves[0].path[0] == "obs",
             planes=self._keep(np.empty(ring.leaves[0].nbytes * (ring.pieces > 1), np.uint8)),
-            addresses=self._keep(np.empty(ring.stack, np.int64)),
+            addresses=self._keep(np.empty(2 * ring.stack, np.int64)),
         )
 
     def _watch_observations(self) -> None:

@@ -102,7 +102,7 @@ def _checked_dtype(dtype: Any) -> np.dtype:
         checked = None
     if checked is None or checked.kind not in "biuf":
         raise SchemaError(f"a field needs a NumPy bool, integer or float dtype, got {dtype!r}")
-    return np.dtype(checked.name)  # The one native object, which inputs are compared with.
+    return np.dtype(checked.name)  # Native, and one name for equal types.
 
 
 class Leaf(NamedTuple):

@@ -107,7 +107,7 @@ def convert(leaf: Leaf, value: Any, rows: tuple[int, ...]) -> np.ndarray:
         array = _cast(leaf, array)
     elif not (array.flags.c_contiguous and array.flags.aligned):
         array = array.copy()
-    return array if array.dtype is dtype else array.view(dtype)  # Kernels compare by identity.
+    return array if array.dtype is dtype else array.view(dtype)  # Long is not long long.
 
 
 def _cast(leaf: Leaf, array: np.ndarray) -> np.ndarray:

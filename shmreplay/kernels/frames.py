@@ -10,7 +10,16 @@ import numpy as np
 from shmreplay.kernels import atomics, ring, sumtree
 from shmreplay.kernels.interleave import join_frames, split_frames
 from shmreplay.kernels.jit import BYTES, INT, INTS, inline, kernel, routine
-from shmreplay.kernels.raw import Pointer, address_of, int64s, memcpy, remainder, same_bytes
+from shmreplay.kernels.planes import copy_planes
+from shmreplay.kernels.raw import (
+    Pointer,
+    address_of,
+    int64s,
+    memcpy,
+    prefetch,
+    remainder,
+    same_bytes,
+)
 from shmreplay.kernels.tables import LOST, Record, column_at, ring_at
 from shmreplay.memory.layout import FIRST_USER, LAST_USER, STREAMS, TAG_BYTES, WORD
 
@@ -160,15 +169,19 @@ def store_frames(
 
 
 @routine
-def read_stack(frames: Record, ids: Pointer, target: int) -> bool:
+def read_stack(
+    frames: Record, ids: Pointer, upcoming: Pointer, target: int, streaming: int
+) -> bool:
     """Copy out a row's stack; on False, discard it. The caller checks the row afterwards."""
     addresses = int64s(frames.addresses)
     for index in range(frames.stack):
         addresses[index] = pixels_of(frames, ids[index])
-        if frames.pieces == 1:
-            memcpy(target + index * frames.frame_bytes, addresses[index], frames.frame_bytes)
+        addresses[frames.stack + index] = pixels_of(frames, upcoming[index])
+        prefetch(tag_of(frames, ids[index]))
     if frames.pieces > 1:
         join_frames(frames, target, addresses)
+    else:
+        copy_planes(frames, target, addresses, streaming)
     # Frames were committed before their row, so only the check after reading is left.
     whole = True
     for index in range(frames.stack):

@@ -12,22 +12,33 @@ from llvmlite import ir
 
 from shmreplay.kernels.jit import INT, VOID, inline, primitive, routine
 from shmreplay.kernels.numbers import BOOLEAN, FLOATING, SIGNED, UNSIGNED
-from shmreplay.kernels.raw import I8, I32, I64, call, float32s, float64s, int32s, int64s, pointer
+from shmreplay.kernels.raw import (
+    I8,
+    I32,
+    I64,
+    call,
+    float32s,
+    float64s,
+    int32s,
+    int64s,
+    pointer,
+    uint8s,
+)
 from shmreplay.kernels.tables import Record, column_at
 
 ALL_FOUND = -1
 
 # Addresses differ between processes, so they reach the cached kernel in a table.
-KNOWN_OBJECTS = np.array(
-    [id(x) for x in (np.ndarray, float, np.float64, int, True, False, np.dtype("float64"))]
-)
-_ARRAY, _FLOAT, _FLOAT64, _INT, _TRUE, _FALSE, _FLOAT64_DTYPE = range(7)
+KNOWN_OBJECTS = np.array([id(x) for x in (np.ndarray, float, np.float64, int, True, False)])
+_ARRAY, _FLOAT, _FLOAT64, _INT, _TRUE, _FALSE = range(6)
 
 # The type is the last word of an object's header, and a scalar's value follows it.
 _HEADER = object.__basicsize__
 _LIST_ITEMS = _HEADER + 8
 _DATA, _NDIM, _SHAPE, _, _, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
 _CONTIGUOUS_AND_ALIGNED = 0x101
+_SCALAR_TYPE, _BYTE_ORDER = _HEADER, _HEADER + 10  # In a dtype.
+_BIG_ENDIAN = ord(">")
 
 
 @primitive(INT, INT, INT)
@@ -101,13 +112,13 @@ def _bytes_of(value: int, column: Record, count: int, known_objects: int) -> int
         flags = int32s(value + _FLAGS)[0] & _CONTIGUOUS_AND_ALIGNED
         if flags != _CONTIGUOUS_AND_ALIGNED or not _has_shape(value, column, count):
             return 0
-        if dtype == column.dtype:
+        # Not the dtype itself: every unpickled array has one of its own.
+        element = int64s(dtype + _SCALAR_TYPE)[0]
+        if uint8s(dtype + _BYTE_ORDER)[0] == _BIG_ENDIAN:
+            return 0
+        if element == column.scalar_type:
             return data
-        return (
-            _from_float64(column, data, count * column.size)
-            if dtype == known[_FLOAT64_DTYPE]
-            else 0
-        )
+        return _from_float64(column, data, count * column.size) if element == known[_FLOAT64] else 0
     if count * column.size != 1:
         return 0
     if kind == column.scalar_type:

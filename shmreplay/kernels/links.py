@@ -156,13 +156,14 @@ def trace_windows(
     """
     context = context_at(address, 0)
     lowest, _ = ring.live_range(context)
+    view = ring.view_from(context, lowest)
     is_first = uint8s(firsts)
     for index in range(len(windows)):
         window = windows[index]
         for cell in range(window * width, (window + 1) * width):
             ids[cell], is_first[cell] = PADDING, 0
         ids[window * width + burn_in] = anchors[window]
-        prefetch(ring.row_of(context, anchors[window]))
+        prefetch(ring.row_in(view, anchors[window]))
     for hop in range(width + 1):
         forwards = hop < width - burn_in
         column = burn_in + hop if forwards else width - hop
@@ -171,7 +172,7 @@ def trace_windows(
             row_id = ids[cell]
             if row_id < 0:
                 continue
-            row = ring.row_of(context, row_id)
+            row = ring.row_in(view, row_id)
             if row_id < lowest or not ring.holds(row, row_id):
                 ids[cell] = PADDING if column < burn_in else LOST
                 continue
@@ -181,4 +182,4 @@ def trace_windows(
             step = 1 if forwards else -1
             if 0 <= column + step < width and (cross_episodes or not boundary):
                 ids[cell + step] = neighbour
-                prefetch(ring.row_of(context, neighbour))
+                prefetch(ring.row_in(view, neighbour))

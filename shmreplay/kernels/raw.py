@@ -16,6 +16,7 @@ I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 CACHE_LINE = 64
+_PREFETCH_BYTES = 512
 CHUNK = 256  # The most rows that a kernel works on at once.
 
 
@@ -93,7 +94,9 @@ def same_bytes(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, nbytes: ir.Value
     return builder.icmp_signed("==", order, I32(0))
 
 
-def _mover(nbytes: int) -> Function:
+def mover(nbytes: int) -> Function:
+    """A function `(target, source)` that copies this many bytes."""
+
     def emit(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
         vector = ir.VectorType(I8, nbytes)
         value = builder.load(pointer(builder, source, vector), align=1)
@@ -102,7 +105,7 @@ def _mover(nbytes: int) -> Function:
     return primitive(VOID, INT, INT)(emit)
 
 
-_move1, _move4, _move16, _move32 = map(_mover, (1, 4, 16, 32))
+_move1, _move4, _move16, _move32 = map(mover, (1, 4, 16, 32))
 
 
 @inline
@@ -130,6 +133,17 @@ def copy_bytes(target: int, source: int, nbytes: int) -> None:
         if nbytes > 1:
             _move1(target + 1, source + 1)
             _move1(target + nbytes - 1, source + nbytes - 1)
+
+
+@inline
+def prefetch_bytes(start: int, nbytes: int) -> None:
+    """The first few lines. Branches depend on the size and not the alignment, so are predicted."""
+    last = min(nbytes, _PREFETCH_BYTES) - 1
+    for offset in range(0, _PREFETCH_BYTES, CACHE_LINE):
+        if offset >= last:
+            break
+        prefetch(start + offset)
+    prefetch(start + last)
 
 
 @inline

@@ -8,11 +8,15 @@ An id is committed at most once, so a copy made between two sightings of its sta
 Nobody waits for a claimed slot: writers take another id and readers another row.
 """
 
+import numpy as np
+
 from shmreplay.kernels import atomics
 from shmreplay.kernels.jit import inline
 from shmreplay.kernels.raw import remainder
 from shmreplay.kernels.tables import Record
 from shmreplay.memory.layout import ENTERED, FLOOR, HEAD, LEFT, WORD
+
+View = tuple[int, int, int, int]  # The rows, their size and number, and the id of a slot 0.
 
 
 @inline
@@ -57,6 +61,22 @@ def slot_of(context: Record, row_id: int) -> int:
 @inline
 def row_of(context: Record, row_id: int) -> int:
     return context.rows + remainder(row_id, context.capacity) * context.row_bytes
+
+
+@inline
+def view_from(context: Record, lowest: int) -> View:
+    return context.rows, context.row_bytes, context.capacity, lowest - slot_of(context, lowest)
+
+
+@inline
+def row_in(view: View, row_id: int) -> int:
+    """`row_of` for hot loops: no loads, and no division within two laps of the view's start."""
+    rows, row_bytes, capacity, lap = view
+    slot = np.uint64(row_id - lap)
+    slot = min(slot, slot - np.uint64(capacity))
+    if slot >= np.uint64(capacity):
+        return rows + remainder(row_id, capacity) * row_bytes
+    return rows + int(np.int64(slot)) * row_bytes
 
 
 @inline

@@ -72,8 +72,7 @@ COLUMN, column_at = _table(
     "ring",
     "twin",  # For a column that is checked against the previous row: its `next_` column,
     "carry",  # and where a stream keeps that column's last value.
-    "dtype",  # Addresses of Python objects: the dtype, and NumPy's scalar type.
-    "scalar_type",
+    "scalar_type",  # The address of NumPy's type object.
     "axes",  # The shape without its axes of length 1.
     "axis_count",
     "converted",  # Room for an input that had to be converted, in bytes.
@@ -95,7 +94,7 @@ RING, ring_at = _table(
     "carry",  # Where a stream keeps the frame ids of its last stack.
     "watched",  # Whether a changed stack is a break in the episode.
     "planes",  # Room for one stack, frame after frame.
-    "addresses",  # Room for the address of each frame of a stack.
+    "addresses",  # Room for the address of each frame of two stacks.
 )
 
 # The start of a stream's state; the carried values follow it.
@@ -107,19 +106,22 @@ STREAM, stream_at = _table(
     "drop",  # Whether the next row is a reset and no transition.
 )
 
-# One array of a batch.
-OUTPUT, output_at = _table("offset", "nbytes", "ring", "from_last", "target")
+# One array of a batch. While a stack is copied, the next row's stack at `warms` is prefetched.
+OUTPUT, output_at = _table("offset", "nbytes", "ring", "from_last", "target", "warms")
 
 # What a gather writes, as offsets into a slab; -1 for what is not wanted.
 PLAN, plan_at = _table(
     "outputs",
     "output_count",
+    "column_count",  # So many outputs come first and are no stacks.
     "reward",
     "reward_itemsize",
     "discount",
     "steps",
     "rewards_per_flag",  # 0 if a reward is terminated only when all agents are.
-    "sums",  # Room for the returns of one row.
+    "sums",  # Room for the returns of a chunk of rows,
+    "powers",  # and for their discounts.
+    "streaming",  # Whether the batch is too large for the cache to keep.
     "step_bytes",  # How much of a row is read in the middle of an n-step window,
     "last_bytes",  # and at its end.
 )

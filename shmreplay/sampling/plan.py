@@ -11,7 +11,7 @@ import numpy as np
 from shmreplay.batch import Batch, Odds
 from shmreplay.context import Context, address_of, fill
 from shmreplay.kernels import tables
-from shmreplay.kernels.raw import CACHE_LINE
+from shmreplay.kernels.raw import CACHE_LINE, CHUNK
 from shmreplay.memory.layout import align, stored_bytes
 from shmreplay.schema import Leaf, Schema, nest
 from shmreplay.values import squeezed
@@ -23,6 +23,7 @@ PLAIN, RETURNS, WINDOWS = range(3)
 
 POOL_BYTES = 256 << 20
 _POOLED_SLABS = 8
+_CACHED_BYTES = 8 << 20  # A larger batch would not stay in the cache until it is read.
 
 _view = np.ndarray.view
 _probe = SimpleNamespace(memory=object())
@@ -74,9 +75,8 @@ class Plan:
             else:
                 source = context.store.layout.offsets[leaf], leaf.nbytes, context.ring_of(leaf)
                 target = self._cut(shape + field.shape, field.dtype)
-                outputs.append((*source, schema.from_last_step(leaf), target))
-        self._outputs = np.array(outputs, tables.OUTPUT)
-        fill(self._record, 0, outputs=address_of(self._outputs), output_count=len(outputs))
+                outputs.append((*source, schema.from_last_step(leaf), target, 0))
+        self._describe_outputs(np.array(outputs, tables.OUTPUT))
         self.weights_index = len(leaves)
         self.weights_offset = self._cut(shape[:1] if kind == WINDOWS else shape, np.float32)
         if kind == RETURNS:
@@ -84,6 +84,7 @@ class Plan:
         elif kind == WINDOWS:
             self._cut(shape, np.bool_)
             self.first_offset = self._cut(shape, np.bool_)
+        fill(self._record, 0, streaming=self.nbytes > _CACHED_BYTES)
 
     def take(self, allocate: Allocate | None) -> tuple[int, list[np.ndarray]]:
         """The address of a slab that nobody else holds, and new views of it."""
@@ -119,6 +120,20 @@ class Plan:
         self.nbytes = align(offset + math.prod(shape) * dtype.itemsize, CACHE_LINE)
         return offset
 
+    def _describe_outputs(self, outputs: np.ndarray) -> None:
+        self._outputs = outputs = outputs[outputs["ring"].argsort(kind="stable")]
+        rings = outputs["ring"]
+        # The second stack of a ring is mostly in the cache, which leaves time to prefetch.
+        twins = np.flatnonzero((rings[1:] == rings[:-1]) & (rings[1:] != 0)) + 1
+        outputs["warms"][twins] = outputs["offset"][twins - 1]
+        fill(
+            self._record,
+            0,
+            outputs=address_of(outputs),
+            output_count=len(outputs),
+            column_count=int((rings == 0).sum()),
+        )
+
     def _plan_returns(self, schema: Schema, offsets: dict[Leaf, int]) -> None:
         reward, flag = schema.reward, schema.terminated
         if not reward or not schema.flags:
@@ -134,7 +149,8 @@ class Plan:
                     f"{flag.label!r}, {flag.field.shape}; it has shape {reward.field.shape}"
                 )
             per_flag = reward.size // flag.size
-        self._sums = np.empty(reward.size)
+        chunk = min(math.prod(self.shape), CHUNK)
+        self._sums, self._powers = np.empty(chunk * reward.size), np.empty(chunk)
         from_last = [reward, *filter(schema.from_last_step, schema.leaves)]
         fill(
             self._record,
@@ -143,6 +159,7 @@ class Plan:
             steps=self._cut(self.shape, np.int64),
             rewards_per_flag=per_flag,
             sums=address_of(self._sums),
+            powers=address_of(self._powers),
             step_bytes=offsets[reward] + reward.nbytes,
             last_bytes=max(offsets[leaf] + stored_bytes(leaf) for leaf in from_last),
         )

@@ -3,19 +3,28 @@
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from shmreplay import values
 from shmreplay.kernels import priorities as kernels
 from shmreplay.kernels.tables import PADDING
 from shmreplay.sampling import scan
 from shmreplay.sampling.reader import Reader
+from shmreplay.values import FLOAT64, INT64
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 def update(reader: Reader, ids: Any, priorities: Any) -> int:
     settings = reader.store.settings
     if settings.priority is None:
         settings.require_priorities("update_priorities()")
-    ids, priorities = values.as_ids("ids", ids), values.as_priorities("priorities", priorities)
+    if type(ids) is not ndarray or ids.dtype is not INT64:
+        ids = values.as_ids("ids", ids)
+    if type(priorities) is ndarray and priorities.dtype is _FLOAT32:  # A TD error, nearly always.
+        priorities = priorities.astype(FLOAT64)
+    else:
+        priorities = values.as_priorities("priorities", priorities)
     if ids.shape != priorities.shape and (
         values.squeezed(ids.shape) != values.squeezed(priorities.shape)
     ):

@@ -98,7 +98,7 @@ def starts(reader: Reader, batch_size: Any, keys: Keys) -> Batch:
     source = Listed(reader.context, reader.rng, "first rows of episodes", reader.episodes.starts)
     fetch = _fetcher(reader.address, plan.address, slab, 1, 1.0)
     ids, _ = draw_whole(source, plan.shape[0], True, fetch)
-    arrays[plan.weights_index].fill(1)
+    arrays[plan.weights_index].fill(1.0)
     return plan.batch(arrays, ids)
 
 
@@ -195,5 +195,5 @@ def _fetch(
     lost = gather.run(
         reader.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, float(gamma)
     )
-    arrays[plan.weights_index].fill(1)
+    arrays[plan.weights_index].fill(1.0)
     return plan.batch(arrays, ids), lost

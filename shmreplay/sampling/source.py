@@ -56,7 +56,7 @@ class Source(abc.ABC):
         self, masses: Masses, weights: np.ndarray, address: int, beta: float
     ) -> float | None:
         """Write a batch's `weights`, which lie at `address`. Return the total of all masses."""
-        weights.fill(1)
+        weights.fill(1.0)
         return None
 
 
