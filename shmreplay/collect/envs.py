@@ -10,14 +10,12 @@ import numpy as np
 from shmreplay import checks
 from shmreplay.collect import nested
 from shmreplay.collect.spaces import pettingzoo_support
-from shmreplay.values import FLOAT64, to_array
+from shmreplay.values import to_array
 
 # The values of Gymnasium's AutoresetMode.
 NEXT_STEP = "NextStep"
 SAME_STEP = "SameStep"
 DISABLED = "Disabled"
-
-_INT32 = np.dtype(np.int32)
 
 
 class Outcome(NamedTuple):
@@ -67,8 +65,6 @@ class Reader:
     ) -> Outcome:
         if type(obs) is not np.ndarray:
             obs = nested.snapshot(obs)  # For its keys.
-        if type(reward) is np.ndarray and reward.dtype is _INT32:
-            reward = reward.astype(FLOAT64)  # ALE's. This is exact, and kernels take it as it is.
         flags = to_array(terminated), to_array(truncated)
         # A step leaves the cache cold, which makes a ufunc far dearer than a look at the bytes.
         flagged = any(flags[0].tobytes() + flags[1].tobytes())

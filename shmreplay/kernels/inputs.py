@@ -29,8 +29,10 @@ from shmreplay.kernels.tables import Record, column_at
 ALL_FOUND = -1
 
 # Addresses differ between processes, so they reach the cached kernel in a table.
-KNOWN_OBJECTS = np.array([id(x) for x in (np.ndarray, float, np.float64, int, True, False)])
-_ARRAY, _FLOAT, _FLOAT64, _INT, _TRUE, _FALSE = range(6)
+KNOWN_OBJECTS = np.array(
+    [id(x) for x in (np.ndarray, float, np.float64, np.int32, int, True, False)]
+)
+_ARRAY, _FLOAT, _FLOAT64, _INT32, _INT, _TRUE, _FALSE = range(7)
 
 # The type is the last word of an object's header, and a scalar's value follows it.
 _HEADER = object.__basicsize__
@@ -73,10 +75,25 @@ def _has_shape(array: int, column: Record, count: int) -> bool:
 
 
 @inline
+def _takes_float32s(column: Record, size: int) -> bool:
+    return column.kind == FLOATING and column.itemsize == 4 and 4 * size <= column.converted_bytes
+
+
+@inline
+def _from_int32(column: Record, values: int, size: int) -> int:
+    """For ALE's rewards."""
+    if not _takes_float32s(column, size):
+        return 0
+    for index in range(size):
+        float32s(column.converted)[index] = int32s(values)[index]
+    return column.converted
+
+
+@inline
 def _from_float64(column: Record, values: int, size: int) -> int:
     if column.kind == FLOATING and column.itemsize == 8:
         return values
-    if column.kind != FLOATING or column.itemsize != 4 or 4 * size > column.converted_bytes:
+    if not _takes_float32s(column, size):
         return 0
     overflow = False
     for index in range(size):
@@ -118,6 +135,8 @@ def _bytes_of(value: int, column: Record, count: int, known_objects: int) -> int
             return 0
         if element == column.scalar_type:
             return data
+        if element == known[_INT32]:
+            return _from_int32(column, data, count * column.size)
         return _from_float64(column, data, count * column.size) if element == known[_FLOAT64] else 0
     if count * column.size != 1:
         return 0

@@ -49,6 +49,14 @@ def test_unpickled_arrays_need_no_conversion(make_buffer, monkeypatch):
     assert [array.tolist() for array in batch.values()] == [[[0, 1, 2]]] * 3
 
 
+@pytest.mark.parametrize("count", [3, 5000])
+def test_int32_is_rounded_into_a_float_field_as_numpy_does(make_buffer, count):
+    given = np.resize(np.array([-(2**31), 2**24 + 1, 2**31 - 1], np.int32), count)
+    buffer = make_buffer(count, {"x": sr.Field()})
+
+    np.testing.assert_array_equal(buffer.get(buffer.extend(x=given))["x"], given.astype("float32"))
+
+
 @pytest.mark.parametrize("given", [">f4", ">f8", "<f4", "<f8"])
 def test_either_byte_order_stores_the_same_numbers(make_buffer, given):
     buffer = make_buffer(4, {"x": sr.Field(2)})
