@@ -1,5 +1,6 @@
 """The chart: a panel per piece of work, with each library's speed at its fastest setting."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchmarks.report import QUICK, number
 from benchmarks.results import Figure, Results, fastest, speedup
 
 COLUMNS = 3
+TITLE_WIDTH = 40
 OUR_COLOUR, PEER_COLOUR, TEXT_COLOUR = "#0b6fb8", "#b9c1c9", "#4a525a"
 SHORT_NAMES = {CPPRB_MP: "cpprb MP", SB3: "SB3"}
 LEGEND = (
@@ -28,7 +30,7 @@ def draw(results: Results, path: Path) -> bool:
     panels = [_ranking(results, work) for work in works]
     rows = [panels[start : start + COLUMNS] for start in range(0, len(panels), COLUMNS)]
     bars = [max(map(len, row)) for row in rows]
-    height = 1 + 0.65 * len(rows) + 0.23 * sum(bars)
+    height = 1 + 0.75 * len(rows) + 0.23 * sum(bars)
     canvas = Canvas(figsize=(3.7 * COLUMNS, height), layout="constrained")
     canvas.get_layout_engine().set(h_pad=0.1, w_pad=0.1)
     grid = canvas.add_gridspec(len(rows), COLUMNS, height_ratios=bars)
@@ -76,7 +78,7 @@ def _heading(axes: Axes, ranking: Sequence[Figure]) -> None:
     factor = f"{times:,.0f}" if times >= 10 else f"{times:.2f}" if times < 2 else f"{times:.1f}"
     verdict = f"{factor} times as fast as {SHORT_NAMES.get(rival.library, rival.library)}"
     lines = [
-        (ours.work[0].upper() + ours.work[1:], 19, {"fontweight": "bold"}),
+        (textwrap.fill(ours.work[0].upper() + ours.work[1:], TITLE_WIDTH), 19, {"fontweight": "bold"}),
         (verdict, 6, {"color": OUR_COLOUR if times >= 1 else TEXT_COLOUR}),
     ]
     for text, rise, style in lines:  # Flush with the left edge of the libraries' names.

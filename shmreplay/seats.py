@@ -64,7 +64,6 @@ class Seats:
         )
 
     def leave(self) -> None:
-        self.next_probe = 0.0  # Sends other threads' next call down the path that sees the close.
         if self.own is not None:
             self.table[self.own, [PID, SEAT_STREAMS]] = CLOSED, 0
 

@@ -136,13 +136,13 @@ def test_ctrl_c_anywhere_in_the_zip_writer_harms_no_other_file(make_buffer, path
     buffer.save(path)
 
     def interrupt(frame, event, _):
-        if event == "call" and "zipfile" in frame.f_code.co_filename and next(calls) == when:
+        if event == "call" and "zipfile" in frame.f_code.co_filename and next(countdown) == 0:
             raise KeyboardInterrupt
 
     gc.freeze()  # Keeps the many collections quick.
     try:
-        for when in range(40):
-            calls = itertools.count()
+        for calls in range(40):
+            countdown = itertools.count(calls, -1)
             sys.setprofile(interrupt)
             with pytest.raises(KeyboardInterrupt) as interruption:
                 buffer.save(path)
