@@ -78,7 +78,11 @@ def _heading(axes: Axes, ranking: Sequence[Figure]) -> None:
     factor = f"{times:,.0f}" if times >= 10 else f"{times:.2f}" if times < 2 else f"{times:.1f}"
     verdict = f"{factor} times as fast as {SHORT_NAMES.get(rival.library, rival.library)}"
     lines = [
-        (textwrap.fill(ours.work[0].upper() + ours.work[1:], TITLE_WIDTH), 19, {"fontweight": "bold"}),
+        (
+            textwrap.fill(ours.work[0].upper() + ours.work[1:], TITLE_WIDTH),
+            19,
+            {"fontweight": "bold"},
+        ),
         (verdict, 6, {"color": OUR_COLOUR if times >= 1 else TEXT_COLOUR}),
     ]
     for text, rise, style in lines:  # Flush with the left edge of the libraries' names.
