@@ -4,6 +4,7 @@ An append never blocks, needs no thread and is kept if the sender dies right aft
 has its own mailbox, so a message cut short by a kill is the last one there, and is never delivered.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -16,6 +17,15 @@ from multiprocess.reduction import DupFd
 
 _PREFIX = struct.Struct("<qq")  # When it was posted, and its length.
 _STAT_BLOCK = 512
+_CLOSE_ON_EXEC = 1
+
+
+def _memory_file() -> int:
+    """Through the C library, because conda's builds of Python have no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"shmreplay-mail", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Message(NamedTuple):
@@ -27,7 +37,7 @@ class Mailbox:
     """It reaches another process as an argument of that process."""
 
     def __init__(self, inherited: Any = None) -> None:
-        self._descriptor = inherited.detach() if inherited else os.memfd_create("shmreplay-mail")
+        self._descriptor = inherited.detach() if inherited else _memory_file()
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         os.set_inheritable(self._descriptor, False)
         fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_APPEND)
