@@ -115,9 +115,8 @@ def main(argv=None):
     envs = gym.make_vec("Pendulum-v1", EPISODES)
     if not args.data.exists():
         record(args.data, envs, args.seed)
-    unseen = (
-        args.seed + 1_000_000
-    )  # Every policy is scored on the same starts, none of them recorded.
+    # Every policy is scored on the same starts, none of them recorded.
+    unseen = args.seed + 1_000_000
     print(f"recorded policy  return {play(envs, with_noise(controller, unseen), unseen):7.1f}")
     print(f"without its noise  return {play(envs, controller, unseen):7.1f}", flush=True)
 

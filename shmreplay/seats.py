@@ -15,7 +15,16 @@ import numpy as np
 from shmreplay.errors import ReplayError
 from shmreplay.kernels import upkeep
 from shmreplay.memory.block import Block
-from shmreplay.memory.layout import ENTERED, LEFT, PID, REPAIRED, SEAT_STREAMS, SEATS, STREAMS
+from shmreplay.memory.layout import (
+    ENTERED,
+    LEFT,
+    PID,
+    REPAIRED,
+    REPAIRS,
+    SEAT_STREAMS,
+    SEATS,
+    STREAMS,
+)
 from shmreplay.memory.names import FIRST_FREE_LOCK
 
 PROBE_INTERVAL = 0.25
@@ -105,10 +114,12 @@ class Seats:
     def mend(self, context: int, seat: int) -> None:
         """Undo what a death inside a call left. The mark goes last, in case we die too."""
         upkeep.free_claims.run(context, claim_of(seat))
-        self.rebuild_trees(context)
+        self.rebuild_derived(context)
         self.table[seat, LEFT] = self.table[seat, ENTERED]
 
-    def rebuild_trees(self, context: int) -> None:
+    def rebuild_derived(self, context: int) -> None:
+        """Rebuild the trees, and have every private index of episodes look again."""
+        self._control[REPAIRS] += 1  # Only a change matters, so a lost race does no harm.
         for start in range(0, self._tree_slots, _SLOTS_PER_REBUILD):
             end = min(start + _SLOTS_PER_REBUILD, self._tree_slots)
             upkeep.rebuild_trees.run(context, start, end)
@@ -134,7 +145,7 @@ class Seats:
         if calls != (entered, left):
             self._stuck[seat] = (entered, left), time.monotonic()
         elif repaired != entered and time.monotonic() - since > PROBE_INTERVAL / 2:
-            self.rebuild_trees(context)
+            self.rebuild_derived(context)
             self.table[seat, REPAIRED] = entered
 
     def _publish_streams(self) -> None:

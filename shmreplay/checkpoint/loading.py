@@ -94,7 +94,7 @@ class _Loader:
         for name, word in COUNTERS.items():
             control[word] = self._manifest.counters[name]
         context = Context(store)
-        store.seats.rebuild_trees(context.address)
+        store.seats.rebuild_derived(context.address)
 
     def _rows(self) -> Iterator[np.ndarray]:
         """The checked rows at or above the floor, a member at a time."""

@@ -16,7 +16,7 @@ SECTION = 128  # Two cache lines, since processors fetch them in pairs.
 
 # Control words, in three sections: what writers change, what rarely changes, what readers change.
 HEAD, ADDED, EPISODES, BREAKS = range(4)
-FLOOR, MAX_SEEN, STREAMS, LOADED_HOLES, FIRST_HOLE = range(16, 21)
+FLOOR, MAX_SEEN, STREAMS, LOADED_HOLES, FIRST_HOLE, REPAIRS = range(16, 22)
 SAMPLED = 32
 CONTROL_WORDS = 48
 MAX_ID = 2**60

@@ -6,7 +6,7 @@ from shmreplay.context import Context
 from shmreplay.kernels import links as link_kernels
 from shmreplay.kernels.links import WAYPOINT_HOPS
 from shmreplay.kernels.tables import FIRST, LOST
-from shmreplay.memory.layout import EPISODES, MAX_ID
+from shmreplay.memory.layout import EPISODES, MAX_ID, REPAIRS
 from shmreplay.sampling import scan
 from shmreplay.sampling.id_table import IdTable
 from shmreplay.values import NO_INTS
@@ -76,8 +76,10 @@ class Episodes:
         if self._updating:  # The last update was interrupted.
             self._reset()
         self._updating = True
-        # Writers count an end after they have marked it, and before their call returns.
-        ends = self._context.store.control[EPISODES]
+        # Writers count an end after they have marked it, and before their call returns. For one
+        # that never returns, the repair is counted instead.
+        control = self._context.store.control
+        ends = control[EPISODES] + control[REPAIRS]
         follow = finished and ends != self._ends_seen
         if follow or not finished:
             for ids, links in self._cursor.new_rows():

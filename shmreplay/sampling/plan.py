@@ -30,6 +30,12 @@ _probe = SimpleNamespace(memory=object())
 _ONE_HOLDER = getrefcount(_probe.memory)
 
 
+class Pool:
+    """How much memory all of a thread's plans keep for reuse."""
+
+    nbytes = 0
+
+
 class Slab:
     """Memory for one batch. Every view of it, and every tensor made from one, holds `memory`."""
 
@@ -49,7 +55,12 @@ class Plan:
     """`take` gives the arrays of a new batch: the fields, the weights, then two more by `kind`."""
 
     def __init__(
-        self, context: Context, shape: tuple[int, ...], keys: tuple[str, ...] | None, kind: int
+        self,
+        context: Context,
+        shape: tuple[int, ...],
+        keys: tuple[str, ...] | None,
+        kind: int,
+        pool: Pool,
     ) -> None:
         schema = context.store.settings.schema
         leaves = schema.select(keys)
@@ -58,6 +69,7 @@ class Plan:
         self.cuts: list[tuple[tuple[int, ...], np.dtype, int]] = []
         self.slabs: list[Slab] = []
         self._kind = kind
+        self._pool = pool
         self._used = False
         self._paths = [leaf.path for leaf in leaves]
         self._names = [leaf.path[0] for leaf in leaves] if schema.flat else None
@@ -96,9 +108,10 @@ class Plan:
                 break
         else:
             slab = Slab(self, np.empty(self.nbytes + CACHE_LINE, np.uint8))
-            room = min(_POOLED_SLABS, POOL_BYTES // max(self.nbytes, 1))
-            if self._used and len(self.slabs) < room:  # A call made only once keeps no memory.
+            fits = len(self.slabs) < _POOLED_SLABS and self._pool.nbytes + self.nbytes <= POOL_BYTES
+            if self._used and fits:  # A call made only once keeps no memory.
                 self.slabs.append(slab)
+                self._pool.nbytes += self.nbytes
             self._used = True
         return slab.address, [*map(_view, slab.arrays)]
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from shmreplay import checks, rate_limit
 from shmreplay.context import Context
+from shmreplay.errors import SchemaError
 from shmreplay.memory.layout import ADDED, BREAKS
 from shmreplay.sampling.episodes import Episodes
-from shmreplay.sampling.plan import POOL_BYTES, Allocate, Plan
+from shmreplay.sampling.plan import POOL_BYTES, Allocate, Plan, Pool
 from shmreplay.sampling.proportional import ByMass
 from shmreplay.sampling.rank import ByRank
 from shmreplay.sampling.source import Source
@@ -25,6 +26,16 @@ MAX_BATCH = 2**31
 _PLANS = 32
 
 
+def names_in(keys: Keys) -> tuple[str, ...] | None:
+    """`keys` in a form that can be hashed, and used more than once."""
+    if keys is None:
+        return None
+    names = tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else (keys,)
+    if not all(isinstance(name, str) for name in names):
+        raise SchemaError(f"keys must be names of top-level fields, such as ['obs'], got {keys!r}")
+    return names
+
+
 class Reader:
     def __init__(self, context: Context, rng: np.random.Generator) -> None:
         self.context = context
@@ -33,6 +44,7 @@ class Reader:
         self.rng = rng
         self.allocate: Allocate | None = None
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self._pool = Pool()
         self._seats = context.store.seats
         self._rate_limit = context.store.settings.rate_limit
         context.record["random"] = rng.integers(2**63)
@@ -53,17 +65,17 @@ class Reader:
         return Uniform(self.context, self.rng, checks.integer("latest", latest, 1))
 
     def plan(self, shape: tuple[int, ...], keys: Keys, kind: int) -> Plan:
-        names = None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+        names = None if keys is None else names_in(keys)
         plan = self.plans.get((shape, names, kind))
         if plan is None:
             if math.prod(shape) > MAX_BATCH:
                 raise ValueError(
                     f"a batch of shape {shape} is past the limit of {MAX_BATCH:,} rows"
                 )
-            plan = Plan(self.context, shape, names, kind)
-            pooled = sum(old.nbytes * len(old.slabs) for old in self.plans.values())
-            if len(self.plans) >= _PLANS or pooled > POOL_BYTES:
+            plan = Plan(self.context, shape, names, kind, self._pool)
+            if len(self.plans) >= _PLANS or self._pool.nbytes > POOL_BYTES // 2:
                 self.plans.clear()
+                self._pool.nbytes = 0
             self.plans[shape, names, kind] = plan
         return plan
 

@@ -12,7 +12,7 @@ from shmreplay.kernels.gather import gather
 from shmreplay.kernels.tables import LOST
 from shmreplay.sampling import scan
 from shmreplay.sampling.plan import PLAIN, RETURNS
-from shmreplay.sampling.reader import MAX_BATCH, Keys, Reader
+from shmreplay.sampling.reader import MAX_BATCH, Keys, Reader, names_in
 from shmreplay.sampling.source import Fetch, draw_whole, replace_lost
 from shmreplay.sampling.uniform import Listed
 from shmreplay.values import INT64, NO_INTS
@@ -22,6 +22,8 @@ _ATTEMPTS = 4
 
 class UnknownIdError(KeyError, ValueError):
     """An id that was never issued: out of range, and not stored either."""
+
+    __str__ = ValueError.__str__  # KeyError's would put the message in quotes.
 
 
 def sample(
@@ -108,8 +110,8 @@ def epoch(
     """The rows stored now. The iterator holds no reader, so any thread may advance it."""
     batch_size = checks.integer("batch_size", batch_size, 1, MAX_BATCH)
     reader = reader_now()
-    keys = keys if keys is None or isinstance(keys, str) else tuple(keys)
-    reader.store.settings.schema.select([keys] if isinstance(keys, str) else keys)
+    keys = names_in(keys)
+    reader.store.settings.schema.select(keys)
     ids: np.ndarray | range
     if shuffle:
         ids = scan.newest(reader.context)

@@ -11,7 +11,7 @@ from shmreplay.kernels.gather import gather
 from shmreplay.kernels.links import trace_windows
 from shmreplay.kernels.tables import LOST
 from shmreplay.sampling.plan import WINDOWS
-from shmreplay.sampling.reader import Keys, Reader
+from shmreplay.sampling.reader import Keys, Reader, names_in
 from shmreplay.sampling.source import Source, draw_whole
 from shmreplay.sampling.uniform import Listed
 from shmreplay.values import NO_INTS
@@ -75,7 +75,7 @@ class _Windows:
         self._length = length
         self._burn_in = burn_in
         self._cross = int(bool(cross))
-        self._keys = keys if keys is None or isinstance(keys, str) else tuple(keys)
+        self._keys = names_in(keys)
         self.plan = reader.plan((count, burn_in + (length or 1)), self._keys, WINDOWS)
         self.ids = NO_INTS
         self._episode_lengths = np.zeros(count, np.int64)

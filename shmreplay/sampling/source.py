@@ -144,5 +144,5 @@ def _too_few(source: Source, available: int, needed: int) -> EmptyError:
             "Wait for more, lower batch_size, or draw with replacement."
         )
     return EmptyError(
-        f"the buffer has no {source.noun} to draw. Add some first, or wait with buffer.wait(size)."
+        f"the buffer has no {source.noun} to draw. Add some first, or wait for the writers."
     )
