@@ -12,7 +12,7 @@ from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.schema import NEXT, Path, Schema, nest
-from shmreplay.values import is_tensor
+from shmreplay.values import is_tensor, to_array
 
 VALUES_PER_CHUNK = 2**20
 
@@ -197,9 +197,7 @@ class _Moments:
 
 
 def _statistic(name: str, value: Any) -> np.ndarray:
-    if is_tensor(value):
-        value = value.detach().cpu().double().numpy()
-    array = np.array(value, dtype=np.float64)
+    array = np.array(to_array(value), dtype=np.float64)
     if not np.isfinite(array).all():
         raise ValueError(
             f"{name} must be finite, got {array}. One NaN or infinity in the data causes this."

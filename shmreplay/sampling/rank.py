@@ -56,8 +56,7 @@ class ByRank(Source):
         return masses
 
     def candidates(self) -> tuple[np.ndarray, np.ndarray]:
-        self._lowest_ranked, _ = self.context.store.live_range()
-        self._ranked = self._ranked[self._ranked >= self._lowest_ranked]
+        self._drop_gone(self.context.store.live_range()[0])
         self._update()
         ids = np.concatenate([self._unranked.columns[0][::-1], self._ranked])
         return ids, self._masses(np.arange(len(ids)))
@@ -81,7 +80,7 @@ class ByRank(Source):
             self._sort(lowest)
             batches_left = self._priority.refresh_every
         elif 2 * (lowest - self._lowest_ranked) > len(self._ranked):  # Most draws would miss.
-            self._ranked, self._lowest_ranked = self._ranked[self._ranked >= lowest], lowest
+            self._drop_gone(lowest)
         self._drop_gone_from_end(lowest)
         for ids, _ in self._cursor.new_rows():
             self._unranked.insert(ids)
@@ -90,6 +89,9 @@ class ByRank(Source):
         if self._count > len(self._cumulative):
             self._cumulative = np.cumsum(self._masses(np.arange(self._count * 3 // 2)))
         self._batches_left = batches_left
+
+    def _drop_gone(self, lowest: int) -> None:
+        self._ranked, self._lowest_ranked = self._ranked[self._ranked >= lowest], lowest
 
     def _drop_gone_from_end(self, lowest: int) -> None:
         """Weights are scaled by the last rank, so a stored row must have it."""

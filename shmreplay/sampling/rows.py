@@ -189,13 +189,11 @@ def _fetch(
     keys: Keys,
     kind: int = PLAIN,
     n_step: int = 1,
-    gamma: float = 1,
+    gamma: float = 1.0,
 ) -> tuple[Batch, int]:
     """A batch that keeps the contiguous `ids`, and how many of those became `LOST`."""
     plan = reader.plan(ids.shape, keys, kind)
     slab, arrays = plan.take(reader.allocate)
-    lost = gather.run(
-        reader.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, float(gamma)
-    )
+    lost = gather.run(reader.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, gamma)
     arrays[plan.weights_index].fill(1.0)
     return plan.batch(arrays, ids), lost
