@@ -12,12 +12,12 @@ from pathlib import Path
 import mutations
 import numpy as np
 import pytest
-from saved_buffers import contents
+from support.saved_buffers import contents
 
 import shmreplay as sr
 from shmreplay.memory import header, room
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "release" / "fixtures"
 CHECKPOINT = (FIXTURES / "checkpoint-v1.npz").read_bytes()
 MEMBERS = mutations.members_of(CHECKPOINT)
 BLOCK = zipfile.Path(FIXTURES / "block-v1.zip", "shmreplay.v1").read_bytes()

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from saved_buffers import CAPACITY, FIELDS, OPTIONS, assert_same, contents, play
+from support.saved_buffers import CAPACITY, FIELDS, OPTIONS, assert_same, contents, play
 
 import shmreplay as sr
 from shmreplay.checkpoint import contents as members
 from shmreplay.memory.layout import HEAD
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "release" / "fixtures"
 
 
 @pytest.fixture

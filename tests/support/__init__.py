@@ -1,0 +1,1 @@
+"""What the tests share: rows, a naive model, envs, child processes and stand-ins."""
