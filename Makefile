@@ -28,7 +28,7 @@ verify:
 	$(PYTHON) tests/reliability/verify.py
 
 soak: $(VENV)/.has-test
-	$(VENV)/bin/python tests/reliability/soak.py $(ARGS)
+	PYTHONPATH=tests $(VENV)/bin/python tests/reliability/soak.py $(ARGS)
 
 .PRECIOUS: %/bin/python
 %/bin/python:

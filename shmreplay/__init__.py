@@ -10,9 +10,10 @@ if sys.platform != "linux":
 
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
-from shmreplay.collect.collectors import Collectors
-from shmreplay.collect.recorder import Recorder
-from shmreplay.collect.spaces import fields_for
+from shmreplay.buffer.writer import Writer
+from shmreplay.collect.envs.recorder import Recorder
+from shmreplay.collect.envs.spaces import fields_for
+from shmreplay.collect.processes.collectors import Collectors
 from shmreplay.errors import (
     ClosedError,
     CollectorError,
@@ -24,10 +25,9 @@ from shmreplay.errors import (
 from shmreplay.learn.loader import Loader
 from shmreplay.learn.scaler import Scaler
 from shmreplay.learn.targets import hard_update, soft_update
-from shmreplay.schema import Field, Frames
+from shmreplay.schema.fields import Field, Frames
 from shmreplay.settings import Proportional, Rank, RateLimit
 from shmreplay.weights import SharedWeights
-from shmreplay.writer import Writer
 
 __all__ = [
     "Batch",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import checks
+from shmreplay.support import checks, nested
 
 # How a batch was drawn from the whole buffer: beta, the number of rows, each drawn row's mass
 # (None if uniform), and the total mass (None if the masses are chances already).
@@ -71,14 +71,7 @@ class Batch(Mapping[str, Any]):
     def _map(self, function: Callable[[Any], Any]) -> "Batch":
         """Apply `function` to every array but `ids`."""
         extras = [None if extra is None else function(extra) for extra in self._extras()]
-        return Batch(_map_nested(function, self._fields), self.ids, self._odds, *extras)
+        return Batch(nested.map_leaves(function, self._fields), self.ids, self._odds, *extras)
 
     def _replace(self, /, **fields: Any) -> "Batch":
         return Batch(self._fields | fields, self.ids, self._odds, *self._extras())
-
-
-def _map_nested(function: Callable[[Any], Any], fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _map_nested(function, value) if type(value) is dict else function(value)
-        for name, value in fields.items()
-    }

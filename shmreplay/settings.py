@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import checks
-from shmreplay.schema import Schema
+from shmreplay.schema.leaves import Schema
+from shmreplay.support import checks
 
 MAX_CAPACITY = 2**36
 MAX_ALPHA = 16

@@ -8,12 +8,12 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from support.processes import wait_until
 
 import shmreplay as sr
 
@@ -46,14 +46,6 @@ def run(example, capsys):
 
 def numbers_after(word, output):
     return [float(number) for number in re.findall(rf"{word} +(-?[\d.]+)", output)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
-    return result
 
 
 def test_cartpole_learns_and_resumes_with_its_rows_and_its_pace(run):

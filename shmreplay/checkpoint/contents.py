@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import checks
 from shmreplay.checkpoint.archive import Archive
-from shmreplay.memory import layout
-from shmreplay.schema import Frames, Leaf, Schema
+from shmreplay.kernels import layout
+from shmreplay.schema.fields import Frames
+from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.settings import Settings
-from shmreplay.store import COUNTERS, Store
+from shmreplay.store.store import COUNTERS, Store
+from shmreplay.support import checks
 
 MANIFEST = "manifest"
 MEMBER_BYTES = 4 << 20  # Unless a single row or frame is larger.
@@ -104,14 +105,14 @@ def frame_dtype(ring: layout.FrameRing) -> np.dtype:
 def block_rows(store: Store) -> np.ndarray:
     """A block's slots as records, whose fields are named and typed as in a checkpoint."""
     places = store.layout
-    words = {"stamp": layout.STAMP, "next": layout.NEXT, "previous": layout.PREVIOUS}
+    words = {"stamp": layout.STAMP, "next": layout.NEXT_LINK, "previous": layout.PREVIOUS_LINK}
     if store.settings.priority:
         words["priority"] = layout.PRIORITY
     members: Any = {name: (np.int64, offset) for name, offset in words.items()}
     for leaf, name in columns(store.settings.schema).items():
         members[name] = _stored(leaf), places.offsets[leaf]
     dtype = np.dtype(members)
-    return np.ndarray(store.capacity, dtype, store.block.body, places.rows, (places.row_bytes,))
+    return np.ndarray(store.capacity, dtype, store.block.body, places.rows, (places.slot_bytes,))
 
 
 def frame_ids(rows: np.ndarray, schema: Schema, ring: layout.FrameRing) -> np.ndarray:

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import checks
 from shmreplay.checkpoint import contents
 from shmreplay.checkpoint.archive import FORMAT_VERSION, Archive, reading
 from shmreplay.checkpoint.contents import Manifest
-from shmreplay.context import Context
-from shmreplay.inbox import warn_crowded
+from shmreplay.kernels import layout
+from shmreplay.kernels.layout import LAST_USER, STAMP, TAG_BYTES, WORD
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING
-from shmreplay.memory import layout
-from shmreplay.memory.layout import LAST_USER, STAMP, TAG_BYTES, WORD
-from shmreplay.store import COUNTERS, Store
-from shmreplay.values import NO_INTS
+from shmreplay.store.context import KernelContext
+from shmreplay.store.store import COUNTERS, Store, warn_crowded
+from shmreplay.support import checks
+from shmreplay.support.arrays import NO_INTS
 
 
 def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -56,12 +55,12 @@ def load(
 
         def fill(store: Store) -> None:
             with contents.progress_bar(progress, "loading", archive.nbytes) as advance:
-                _Loader(archive, manifest, store, advance).fill()
+                _Restorer(archive, manifest, store, advance).fill()
 
         return Store.create(settings, fill, **where)
 
 
-class _Loader:
+class _Restorer:
     """Row ids are kept. Frames are numbered anew, so that they fit a ring of any size."""
 
     def __init__(
@@ -93,7 +92,7 @@ class _Loader:
         control[layout.MAX_SEEN] = int(np.float32(self._manifest.max_priority).view(np.int32))
         for name, word in COUNTERS.items():
             control[word] = self._manifest.counters[name]
-        context = Context(store)
+        context = KernelContext(store)
         store.seats.rebuild_derived(context.address)
 
     def _rows(self) -> Iterator[np.ndarray]:

@@ -6,21 +6,21 @@ from collections.abc import Callable
 import numpy as np
 
 from shmreplay.checkpoint import archive, contents
-from shmreplay.context import Context
 from shmreplay.errors import ReplayError
 from shmreplay.kernels.frames import read_frames
+from shmreplay.kernels.layout import MAX_SEEN
 from shmreplay.kernels.tables import LOST
-from shmreplay.memory.layout import MAX_SEEN
-from shmreplay.sampling import scan
-from shmreplay.store import warn
-from shmreplay.values import NO_INTS
+from shmreplay.store import scan
+from shmreplay.store.context import KernelContext
+from shmreplay.support.arrays import NO_INTS
+from shmreplay.support.warning import warn
 
 AddMember = Callable[[str, np.ndarray], None]
 
 _UNREMARKABLE_LOSS = 0.01  # Beside a writer, a full ring's very oldest rows are always missed.
 
 
-def save(context: Context, path: str | os.PathLike[str], progress: bool) -> None:
+def save(context: KernelContext, path: str | os.PathLike[str], progress: bool) -> None:
     store = context.store
     nbytes = store.layout.nbytes * store.size() // store.capacity
     with archive.writing(path) as add, contents.progress_bar(progress, "saving", nbytes) as advance:
@@ -62,7 +62,7 @@ def save(context: Context, path: str | os.PathLike[str], progress: bool) -> None
 class _Saver:
     """Keeps the last unbroken run of rows: those before a gap had expired when it was found."""
 
-    def __init__(self, context: Context, add: AddMember) -> None:
+    def __init__(self, context: KernelContext, add: AddMember) -> None:
         self._context = context
         self._add = add
         self._schema = context.store.settings.schema
@@ -75,8 +75,8 @@ class _Saver:
 
     def save_rows(self, lowest: int, head: int) -> None:
         store = self._context.store
-        row_bytes = max(self._dtype.itemsize, self._schema.row_bytes // 8)  # Stacks share frames.
-        chunk = max(1, min(contents.MEMBER_BYTES // row_bytes, scan.CHUNK))
+        row_bytes = max(self._dtype.itemsize, self._schema.value_bytes // 8)  # Stacks share frames.
+        chunk = max(1, min(contents.MEMBER_BYTES // row_bytes, scan.PIECE_ROWS))
         start = self.first_id = lowest
         while start < head:
             ids = np.arange(start, min(start + chunk, head))
@@ -113,7 +113,7 @@ class _Saver:
 
 
 class _FrameSaver:
-    def __init__(self, context: Context, add: AddMember, number: int) -> None:
+    def __init__(self, context: KernelContext, add: AddMember, number: int) -> None:
         self._context = context
         self._add = add
         self._number = number

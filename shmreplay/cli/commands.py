@@ -9,11 +9,12 @@ import json
 import os
 import sys
 
-from shmreplay import checkpoint, checks
+from shmreplay import checkpoint
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.cli import blocks
 from shmreplay.memory import names
-from shmreplay.schema import Schema
+from shmreplay.schema.leaves import Schema
+from shmreplay.support import checks
 
 
 def complain(error: Exception) -> None:

@@ -1,10 +1,7 @@
 """The picture of `show`: sampled frames above, histograms of the stored rows below."""
 
 import contextlib
-import functools
 import math
-import operator
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +11,9 @@ from matplotlib.ticker import EngFormatter
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import EmptyError
-from shmreplay.schema import Frames, Leaf, Schema
+from shmreplay.schema.fields import Frames
+from shmreplay.schema.leaves import Leaf, Schema
+from shmreplay.support import nested
 
 _MIN_SIDE = 5  # Anything smaller is taken for channels or features.
 _MAX_FIELDS = 3
@@ -39,7 +38,7 @@ def draw(buffer: ReplayBuffer, rows: int) -> Figure:
     pictured = [leaf for leaf in schema.leaves if _is_image(leaf) and leaf not in twins]
     pictured = pictured[:_MAX_FIELDS]
     batch = _sample(buffer, rows, pictured) if pictured else None
-    strips = [_planes(leaf, _values(batch, leaf)) for leaf in pictured]
+    strips = [_planes(leaf, nested.at(batch, leaf.path)) for leaf in pictured]
     width = max(_MIN_WIDTH, _CELL * rows * bool(strips))
     heights = [_strip_height(strip, min(width / rows, 2 * _CELL)) for strip in strips]
     heights.append(_HISTOGRAM_HEIGHT)
@@ -68,10 +67,6 @@ def _sample(buffer: ReplayBuffer, rows: int, leaves: list[Leaf]) -> Batch:
         with contextlib.suppress(KeyError):  # A writer got there first.
             return buffer.get(np.sort(chosen), keys=keys)
     return buffer.latest(rows, keys=keys)
-
-
-def _values(batch: Any, leaf: Leaf) -> np.ndarray:
-    return functools.reduce(operator.getitem, leaf.path, batch)
 
 
 def _is_image(leaf: Leaf) -> bool:
@@ -152,7 +147,7 @@ def _draw_histograms(
     leaf = schema.reward or schema.leaves[0]
     top_level = sum(other.size for other in schema.select(leaf.path[:1]))
     batch = buffer.latest(math.ceil(_HISTOGRAM_VALUES / top_level), keys=leaf.path[:1])
-    values = _values(batch, leaf).astype(np.float64)
+    values = nested.at(batch, leaf.path).astype(np.float64)
     values = values[np.isfinite(values)]
     right.hist(values, _even_bins(values), color=_COLOUR, log=bool(values.size))
     if values.size:

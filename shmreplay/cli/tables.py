@@ -8,7 +8,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shmreplay.cli import blocks
-from shmreplay.schema import Frames, Schema
+from shmreplay.schema.fields import Frames
+from shmreplay.schema.leaves import Schema
 
 _STATE_STYLES = {blocks.LIVE: "green", blocks.PERSISTENT: "cyan", blocks.DEAD: "yellow"}
 _PIPE_WIDTH = 1000

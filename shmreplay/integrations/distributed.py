@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shmreplay import checks, errors
+from shmreplay import errors
 from shmreplay.learn import loader
+from shmreplay.support import checks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import checks
 from shmreplay.buffer import ReplayBuffer
-from shmreplay.collect.spaces import field_of, fields_for
+from shmreplay.collect.envs.spaces import field_of, fields_for
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.kernels.tables import ENDED, FIRST
 from shmreplay.memory.names import Directory
-from shmreplay.sampling import scan
-from shmreplay.schema import NUMERIC_ROLES, Field, Frames, Path, Schema, nest
+from shmreplay.schema.fields import Field, Frames
+from shmreplay.schema.leaves import NUMERIC_ROLES, Schema
 from shmreplay.settings import Proportional, Rank
-from shmreplay.store import warn
+from shmreplay.store import scan
+from shmreplay.support import checks, nested
+from shmreplay.support.nested import nest
+from shmreplay.support.warning import warn
 
 __all__ = ["from_minari", "to_minari"]
 
@@ -133,7 +135,7 @@ def _schema_of(dataset: Any) -> Schema:
     schema = Schema(fields_for(dataset))
     dtypes = {leaf.path: leaf.field.dtype for leaf in schema.leaves}
     for episode in dataset:
-        for path, values in _arrays(_rows(episode, schema)):
+        for path, values in nested.leaves(_rows(episode, schema)):
             if path in dtypes and not _holds(dtypes[path], values):
                 dtypes[path] = np.promote_types(dtypes[path], values.dtype)
     for leaf in schema.leaves:
@@ -183,17 +185,8 @@ def _rows(episode: Any, schema: Schema) -> dict[str, Any]:
     }
 
 
-def _arrays(value: Any, path: Path = ()) -> Iterator[tuple[Path, np.ndarray]]:
-    """The arrays in dicts and tuples, under the paths that their fields have."""
-    if isinstance(value, Mapping | tuple):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _arrays(part, (*path, str(key)))
-    else:
-        yield path, np.asarray(value)
-
-
 def _sliced(value: Any, steps: slice) -> Any:
-    return nest((path, array[steps]) for path, array in _arrays(value, ("value",)))["value"]
+    return nested.map_leaves(lambda array: np.asarray(array)[steps], value, tuples=True)
 
 
 def _check_transitions(schema: Schema) -> None:
@@ -257,7 +250,7 @@ def _check_space(space: Any, name: str, schema: Schema) -> None:
 
 def _finished_episodes(buffer: ReplayBuffer) -> list[np.ndarray]:
     """The ids of each whole episode, oldest first. Sampling them would count, and be paced."""
-    context = buffer._handle.reader().context
+    context = buffer._threads.sampler().context
     finished: list[np.ndarray] = []
     open_after: dict[int, list[int]] = {}  # By the id of the last row so far.
     for ids, links in scan.live_rows(context, *context.store.live_range()):
@@ -291,7 +284,7 @@ def _episode(rows: Mapping[str, Any], last: Mapping[str, Any], dataset: Any) -> 
     truncations = rows.get("truncated", unset).astype(bool)
     if not np.all(terminations[-1].ravel() | truncations[-1].ravel()):
         truncations[-1] = True  # Minari's readers find an episode's end by its flags.
-    extras = _arrays({name: value for name, value in rows.items() if name not in _STANDARD})
+    extras = nested.leaves({name: value for name, value in rows.items() if name not in _STANDARD})
     return _minari.data_collector.EpisodeBuffer(
         observations=_joined(dataset.observation_space, rows["obs"], last["next_obs"]),
         actions=_joined(dataset.action_space, rows["action"]),

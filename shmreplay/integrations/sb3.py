@@ -16,13 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import checks
 from shmreplay.buffer import ReplayBuffer
-from shmreplay.collect.spaces import transition_fields
+from shmreplay.buffer.writer import Writer
+from shmreplay.collect.envs.spaces import transition_fields
 from shmreplay.memory.names import Directory, resolve
-from shmreplay.schema import Frames, Schema, nest
-from shmreplay.store import warn
-from shmreplay.writer import Writer
+from shmreplay.schema.fields import Frames
+from shmreplay.schema.leaves import Schema
+from shmreplay.support import checks, nested
+from shmreplay.support.nested import nest
+from shmreplay.support.warning import warn
 
 __all__ = ["SharedReplayBuffer"]
 
@@ -130,8 +132,8 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             dones = dones | rows["truncated"]
         actions = rows["action"].reshape(batch_size, self.action_dim)
         actions = actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)
-        nested = isinstance(self.obs_shape, dict)
-        samples = _buffers.DictReplayBufferSamples if nested else _buffers.ReplayBufferSamples
+        is_dict = isinstance(self.obs_shape, dict)
+        samples = _buffers.DictReplayBufferSamples if is_dict else _buffers.ReplayBufferSamples
         return samples(
             observations=self._observations(rows["obs"], env),
             actions=self.to_torch(actions, copy=False),
@@ -216,6 +218,4 @@ def _seed_from_numpy() -> int:
 
 
 def _take(value: Any, index: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: part[index] for key, part in value.items()}
-    return value[index]
+    return nested.map_leaves(lambda array: array[index], value)

@@ -1,14 +1,15 @@
 """Batches as TorchRL's losses take them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from shmreplay import checks
 from shmreplay.batch import Batch
 from shmreplay.errors import SchemaError
-from shmreplay.schema import NEXT, NUMERIC_ROLES, Path
+from shmreplay.schema.leaves import NEXT_PREFIX, NUMERIC_ROLES
+from shmreplay.support import checks, nested
+from shmreplay.support.nested import Path
 
 __all__ = ["to_tensordict"]
 
@@ -42,15 +43,9 @@ def to_tensordict(batch: Batch) -> Any:
 def _fields(batch: Any) -> Iterator[tuple[Path, Any]]:
     for name, value in batch.items():
         if name not in NUMERIC_ROLES:
-            stem = name.removeprefix(NEXT)
+            stem = name.removeprefix(NEXT_PREFIX)
             key = "observation" if stem == "obs" else stem
-            yield (key,) if stem == name else ("next", key), _as_dicts(value)
-
-
-def _as_dicts(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _as_dicts(part) for name, part in value.items()}
-    return value
+            yield (key,) if stem == name else ("next", key), nested.nest(nested.leaves(value))
 
 
 def _outcome(batch: Any) -> Iterator[tuple[Path, Any]]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from shmreplay.kernels import atomics, random, ring, sumtree
 from shmreplay.kernels.jit import FLOAT, FLOATS, INT, INTS, inline, kernel, routine
+from shmreplay.kernels.layout import FAN_OUT, PRIORITY, RAREST_TREE, SAMPLED, SUM_TREE, WORD
 from shmreplay.kernels.nodes import RESOLUTION, node_max, node_sum, pick_child
 from shmreplay.kernels.raw import (
     CHUNK,
@@ -17,7 +18,6 @@ from shmreplay.kernels.raw import (
 )
 from shmreplay.kernels.sumtree import ENTRY, NODE, REVERSED, level_at, node_count
 from shmreplay.kernels.tables import LOST, Record, context_at
-from shmreplay.memory.layout import FAN_OUT, PRIORITY, RAREST_TREE, SAMPLED, SUM_TREE, WORD
 
 SPARE_DESCENTS = 64  # How many dead ends a draw without replacement has room for.
 
@@ -50,7 +50,7 @@ def _step_down(context: Record, node: int, index: int, level: int) -> int:
 @inline
 def _drawable(context: Record, slot: int, lowest: int) -> tuple[int, float]:
     """The id and mass of the row in a slot, or `LOST` if its leaf was out of date."""
-    row = context.rows + slot * context.row_bytes
+    row = context.rows + slot * context.slot_bytes
     # Pairs with the store in commit(), which follows the row's first priority.
     row_id = atomics.load_acquire(row) - 1
     priority = float32_from_bits(atomics.load_relaxed(row + PRIORITY))
@@ -86,7 +86,7 @@ def draw_proportional(address: int, ids: np.ndarray, masses: np.ndarray) -> None
         for level in range(context.depth - 1, -1, -1):
             nodes = level_at(context, tree, level)
             below = level_at(context, tree, level - 1) if level else context.rows
-            stride = NODE if level else context.row_bytes
+            stride = NODE if level else context.slot_bytes
             for index in range(count):
                 node = paths[index]
                 if node >= 0:

@@ -8,9 +8,10 @@ first expires that row and all before it. So a live row has all its frames.
 import numpy as np
 
 from shmreplay.kernels import atomics, ring, sumtree
-from shmreplay.kernels.interleave import join_frames, split_frames
+from shmreplay.kernels.copying.interleave import join_frames, split_frames
+from shmreplay.kernels.copying.planes import copy_planes
 from shmreplay.kernels.jit import BYTES, INT, INTS, inline, kernel, routine
-from shmreplay.kernels.planes import copy_planes
+from shmreplay.kernels.layout import FIRST_USER, LAST_USER, STREAMS, TAG_BYTES, WORD
 from shmreplay.kernels.raw import (
     Pointer,
     address_of,
@@ -21,7 +22,6 @@ from shmreplay.kernels.raw import (
     same_bytes,
 )
 from shmreplay.kernels.tables import LOST, Record, column_at, ring_at
-from shmreplay.memory.layout import FIRST_USER, LAST_USER, STREAMS, TAG_BYTES, WORD
 
 # What storing frames can report, as bits.
 CHANGED = 1  # The stack is not the one that the stream left off with.

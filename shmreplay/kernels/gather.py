@@ -7,7 +7,7 @@ find them, check them, walk their windows, copy each column, and check them agai
 import numpy as np
 
 from shmreplay.kernels import atomics, ring
-from shmreplay.kernels.columns import copy_column
+from shmreplay.kernels.copying.columns import copy_column
 from shmreplay.kernels.frames import read_stack
 from shmreplay.kernels.jit import FLOAT, INT, INTS, inline, kernel, routine
 from shmreplay.kernels.raw import CHUNK, Pointer, int64s, prefetch_bytes, scratch, zero_bytes
@@ -65,7 +65,7 @@ def gather(
     chunk = max(1, min(CHUNK, _CHUNK_BYTES // context.value_bytes))
     lowest, _ = ring.live_range(context)
     view = ring.view_from(context, lowest)
-    row_bytes = context.row_bytes
+    slot_bytes = context.slot_bytes
     lost = 0
     for start in range(0, total, chunk):
         count = 0
@@ -74,7 +74,7 @@ def gather(
             row_id = ids[place]
             if row_id >= lowest:
                 row = ring.row_in(view, row_id)
-                prefetch_bytes(row, row_bytes)
+                prefetch_bytes(row, slot_bytes)
                 places[count], rows[count], last_ids[count] = place, row, row_id
                 count += 1
             elif row_id == PADDING:

@@ -26,7 +26,7 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 def _source_digest() -> str:
     package = Path(__file__).parent
     digest = hashlib.sha256()
-    for source in (*sorted(package.glob("*.py")), package.parent / "memory" / "layout.py"):
+    for source in sorted(package.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]
 

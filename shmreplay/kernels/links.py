@@ -7,9 +7,9 @@ import numpy as np
 
 from shmreplay.kernels import atomics, random, ring
 from shmreplay.kernels.jit import INT, INTS, inline, kernel
+from shmreplay.kernels.layout import NEXT_LINK, PREVIOUS_LINK, PRIORITY
 from shmreplay.kernels.raw import CHUNK, float32_from_bits, prefetch, scratch, uint8s
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, LOST, PADDING, context_at, links_at
-from shmreplay.memory.layout import NEXT, PREVIOUS, PRIORITY
 
 WAYPOINT_HOPS = 16
 _LOOK_AHEAD = 32
@@ -19,13 +19,13 @@ _LOOK_AHEAD = 32
 def follow_link(row: int, row_id: int) -> tuple[int, bool]:
     """A row's successor or `PADDING`, and whether its episode ends. Check the row afterwards."""
     # Pairs with the swap in _set_link().
-    link = atomics.load_acquire(row + NEXT)
+    link = atomics.load_acquire(row + NEXT_LINK)
     return (link >> 1 if link >> 1 > row_id else PADDING), link & 1 != 0
 
 
 @inline
 def _link_back(row: int, row_id: int) -> tuple[int, bool]:
-    link = atomics.load_relaxed(row + PREVIOUS)
+    link = atomics.load_relaxed(row + PREVIOUS_LINK)
     return (link >> 1 if 0 <= link >> 1 < row_id else PADDING), link & 1 != 0
 
 

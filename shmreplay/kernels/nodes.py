@@ -5,8 +5,8 @@ import math
 from llvmlite import ir
 
 from shmreplay.kernels.jit import INT, primitive
+from shmreplay.kernels.layout import FAN_OUT
 from shmreplay.kernels.raw import F32, I32, I64, call, pointer
-from shmreplay.memory.layout import FAN_OUT
 
 RESOLUTION = 1 << 24  # As many values as a float32 in [0, 1) tells apart.
 

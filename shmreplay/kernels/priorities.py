@@ -8,18 +8,11 @@ import numpy as np
 
 from shmreplay.kernels import atomics, ring, sumtree
 from shmreplay.kernels.jit import FLOATS, INT, INTS, inline, kernel
+from shmreplay.kernels.layout import HIGHEST_TREE, MAX_SEEN, PRIORITY, SUM_TREE, WORD
 from shmreplay.kernels.nodes import node_max
-from shmreplay.kernels.raw import (
-    CHUNK,
-    float32_bits,
-    int64s,
-    prefetch_to_write,
-    quotient,
-    scratch,
-)
+from shmreplay.kernels.raw import CHUNK, float32_bits, int64s, prefetch_to_write, quotient, scratch
 from shmreplay.kernels.sumtree import ENTRY, LOW_HALF
 from shmreplay.kernels.tables import PADDING, Record, context_at
-from shmreplay.memory.layout import HIGHEST_TREE, MAX_SEEN, PRIORITY, SUM_TREE, WORD
 
 BAD_PRIORITY = -1
 BAD_ID = -2
@@ -92,12 +85,12 @@ def update_priorities(address: int, ids: np.ndarray, priorities: np.ndarray) -> 
         count = min(CHUNK, len(ids) - start)
         for index in range(count):
             slots[index] = ring.slot_of(context, ids[start + index])
-            prefetch_to_write(context.rows + slots[index] * context.row_bytes + PRIORITY)
+            prefetch_to_write(context.rows + slots[index] * context.slot_bytes + PRIORITY)
             prefetch_to_write(leaves + ENTRY * slots[index])
         changed = 0
         for index in range(count):
             row_id, bits = ids[start + index], bits_of(priorities[start + index])
-            row = context.rows + slots[index] * context.row_bytes
+            row = context.rows + slots[index] * context.slot_bytes
             if row_id >= lowest and _set_priority(context, row, row_id, bits):
                 highest = max(highest, bits)
                 slots[changed] = slots[index]

@@ -12,9 +12,9 @@ import numpy as np
 
 from shmreplay.kernels import atomics
 from shmreplay.kernels.jit import inline
+from shmreplay.kernels.layout import ENTERED, FLOOR, HEAD, LEFT, WORD
 from shmreplay.kernels.raw import remainder
 from shmreplay.kernels.tables import Record
-from shmreplay.memory.layout import ENTERED, FLOOR, HEAD, LEFT, WORD
 
 View = tuple[int, int, int, int]  # The rows, their size and number, and the id of a slot 0.
 
@@ -60,23 +60,23 @@ def slot_of(context: Record, row_id: int) -> int:
 
 @inline
 def row_of(context: Record, row_id: int) -> int:
-    return context.rows + remainder(row_id, context.capacity) * context.row_bytes
+    return context.rows + remainder(row_id, context.capacity) * context.slot_bytes
 
 
 @inline
 def view_from(context: Record, lowest: int) -> View:
-    return context.rows, context.row_bytes, context.capacity, lowest - slot_of(context, lowest)
+    return context.rows, context.slot_bytes, context.capacity, lowest - slot_of(context, lowest)
 
 
 @inline
 def row_in(view: View, row_id: int) -> int:
     """`row_of` for hot loops: no loads, and no division within two laps of the view's start."""
-    rows, row_bytes, capacity, lap = view
+    rows, slot_bytes, capacity, lap = view
     slot = np.uint64(row_id - lap)
     slot = min(slot, slot - np.uint64(capacity))
     if slot >= np.uint64(capacity):
-        return rows + remainder(row_id, capacity) * row_bytes
-    return rows + int(np.int64(slot)) * row_bytes
+        return rows + remainder(row_id, capacity) * slot_bytes
+    return rows + int(np.int64(slot)) * slot_bytes
 
 
 @inline

@@ -13,6 +13,15 @@ import numpy as np
 
 from shmreplay.kernels import atomics, ring
 from shmreplay.kernels.jit import inline, routine
+from shmreplay.kernels.layout import (
+    FAN_OUT,
+    FLOOR,
+    HIGHEST_TREE,
+    PRIORITY,
+    RAREST_TREE,
+    SUM_TREE,
+    WORD,
+)
 from shmreplay.kernels.nodes import node_max, node_sum
 from shmreplay.kernels.raw import (
     CHUNK,
@@ -24,15 +33,6 @@ from shmreplay.kernels.raw import (
     scratch,
 )
 from shmreplay.kernels.tables import Record
-from shmreplay.memory.layout import (
-    FAN_OUT,
-    FLOOR,
-    HIGHEST_TREE,
-    PRIORITY,
-    RAREST_TREE,
-    SUM_TREE,
-    WORD,
-)
 
 ENTRY = 4
 NODE = FAN_OUT * ENTRY
@@ -70,7 +70,7 @@ def top_node(context: Record, tree: int) -> int:
 
 @inline
 def _priority_bits(context: Record, slot: int, lowest: int) -> int:
-    row = context.rows + slot * context.row_bytes
+    row = context.rows + slot * context.slot_bytes
     # Pairs with the store in commit(), which follows the row's first priority.
     if atomics.load_acquire(row) <= lowest:
         return _NOT_LIVE
@@ -164,7 +164,7 @@ def refresh_ids(context: Record, first: int, end: int) -> None:
         count = min(CHUNK, end - start)
         for index in range(count):
             slots[index] = ring.slot_of(context, start + index)
-            prefetch(context.rows + slots[index] * context.row_bytes)
+            prefetch(context.rows + slots[index] * context.slot_bytes)
         refresh(context, slots, count)
 
 

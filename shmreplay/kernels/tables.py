@@ -41,7 +41,7 @@ CONTEXT, context_at = _table(
     "seat",
     "claim",  # The stamp of a slot that this handle is writing.
     "rows",
-    "row_bytes",
+    "slot_bytes",
     "value_bytes",  # What a row weighs outside the block.
     "capacity",
     "prioritized",

@@ -3,9 +3,9 @@
 from shmreplay.kernels import atomics, ring, sumtree
 from shmreplay.kernels.frames import expire_users
 from shmreplay.kernels.jit import INT, kernel
+from shmreplay.kernels.layout import TAG_BYTES
 from shmreplay.kernels.raw import prefetch
 from shmreplay.kernels.tables import context_at, ring_at
-from shmreplay.memory.layout import TAG_BYTES
 
 _LOOK_AHEAD = 32
 
@@ -23,8 +23,8 @@ def free_claims(address: int, claim: int) -> None:
     """Empty the slots that a dead handle had claimed. The caller holds that handle's lock."""
     context = context_at(address, 0)
     for slot in range(context.capacity):
-        row = context.rows + slot * context.row_bytes
-        prefetch(row + _LOOK_AHEAD * context.row_bytes)
+        row = context.rows + slot * context.slot_bytes
+        prefetch(row + _LOOK_AHEAD * context.slot_bytes)
         if atomics.load_relaxed(row) == claim:
             atomics.compare_and_swap(row, claim, 0)
     for number in range(context.ring_count):

@@ -5,14 +5,19 @@ import numpy as np
 from shmreplay.kernels import atomics, inputs, priorities, ring, sumtree
 from shmreplay.kernels.frames import BLOCKED, CHANGED, CROWDED, store_frames
 from shmreplay.kernels.jit import FLOATS, INT, INTS, inline, kernel, routine
-from shmreplay.kernels.numbers import all_flagged
-from shmreplay.kernels.raw import (
-    CACHE_LINE,
-    copy_bytes,
-    prefetch_to_write,
-    same_bytes,
-    scratch,
+from shmreplay.kernels.layout import (
+    ADDED,
+    BREAKS,
+    EPISODES,
+    FLOOR,
+    HEAD,
+    NEXT_LINK,
+    PREVIOUS_LINK,
+    PRIORITY,
+    WORD,
 )
+from shmreplay.kernels.numbers import all_flagged
+from shmreplay.kernels.raw import CACHE_LINE, copy_bytes, prefetch_to_write, same_bytes, scratch
 from shmreplay.kernels.tables import (
     ENDED,
     FIRST,
@@ -22,17 +27,6 @@ from shmreplay.kernels.tables import (
     context_at,
     ring_at,
     stream_at,
-)
-from shmreplay.memory.layout import (
-    ADDED,
-    BREAKS,
-    EPISODES,
-    FLOOR,
-    HEAD,
-    NEXT,
-    PREVIOUS,
-    PRIORITY,
-    WORD,
 )
 
 # Outcomes of write_rows(). Any other is the index of a value that Python must convert.
@@ -81,7 +75,7 @@ def _set_link(context: Record, row_id: int, was_ended: bool, successor: int, end
     """Change the link of a row that has no successor. Does nothing if its slot was reused."""
     # Pairs with the load in follow_link(): who sees the link sees the successor committed.
     atomics.compare_and_swap(
-        ring.row_of(context, row_id) + NEXT, row_id << 1 | was_ended, successor << 1 | ended
+        ring.row_of(context, row_id) + NEXT_LINK, row_id << 1 | was_ended, successor << 1 | ended
     )
 
 
@@ -90,7 +84,7 @@ def _take_ids(context: Record, wanted: int) -> int:
     first = atomics.fetch_add(context.control + WORD * HEAD, wanted)
     # Each claim waits for all earlier stores, so ask for the lines now, and for the next call's.
     start = ring.row_of(context, first)
-    for offset in range(0, min(2 * wanted * context.row_bytes, _PREFETCH_BYTES), CACHE_LINE):
+    for offset in range(0, min(2 * wanted * context.slot_bytes, _PREFETCH_BYTES), CACHE_LINE):
         prefetch_to_write(start + offset)
     return first
 
@@ -130,7 +124,7 @@ def _write(
         row_id = next_id
         next_id += 1
         slots[touched] = ring.slot_of(context, row_id)
-        row = context.rows + slots[touched] * context.row_bytes
+        row = context.rows + slots[touched] * context.slot_bytes
         touched += 1  # Also if the claim fails: the slot's old row is dead now.
         expired = row_id < atomics.load_relaxed(context.control + WORD * FLOOR)
         if expired or not ring.claim(row, row_id, context.claim):
@@ -149,8 +143,8 @@ def _write(
         else:
             first, ended = not stream.open or stored & CHANGED != 0, flagged
         previous = stream.last if stream.started else row_id
-        atomics.store_relaxed(row + NEXT, row_id << 1 | ended)
-        atomics.store_relaxed(row + PREVIOUS, previous << 1 | first)
+        atomics.store_relaxed(row + NEXT_LINK, row_id << 1 | ended)
+        atomics.store_relaxed(row + PREVIOUS_LINK, previous << 1 | first)
         if context.prioritized:
             bits = default
             if len(given):

@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shmreplay import checks, waiting
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import ClosedError
+from shmreplay.support import checks, waiting
 
 if TYPE_CHECKING:
     import torch

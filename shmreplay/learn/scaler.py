@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import EmptyError, SchemaError
-from shmreplay.schema import NEXT, Path, Schema, nest
-from shmreplay.values import is_tensor, to_array
+from shmreplay.schema.leaves import NEXT_PREFIX, Schema
+from shmreplay.support import nested
+from shmreplay.support.arrays import is_tensor, to_array
+from shmreplay.support.nested import nest
 
 VALUES_PER_CHUNK = 2**20
 
@@ -31,7 +33,7 @@ class Scaler:
             )
         if not isinstance(field, str):
             raise ValueError(f"field must be the name of a top-level field, got {field!r}")
-        means, stds = dict(_flatten(mean, (field,))), dict(_flatten(std, (field,)))
+        means, stds = dict(nested.leaves(mean, (field,))), dict(nested.leaves(std, (field,)))
         if not means or means.keys() != stds.keys():
             raise ValueError(
                 "mean and std must have the same entries, and at least one; "
@@ -56,7 +58,7 @@ class Scaler:
         moments = {leaf.path: _Moments() for leaf in leaves}
         rows = max(1, VALUES_PER_CHUNK // sum(leaf.size for leaf in leaves))
         for batch in buffer.epoch(rows, shuffle=False, keys=[field]):
-            for path, values in _flatten(batch[field], (field,)):
+            for path, values in nested.leaves(batch[field], (field,)):
                 moments[path].add(values)
         if not moments[leaves[0].path].count:
             raise EmptyError(f"cannot fit a Scaler to {field!r}: the buffer is empty")
@@ -89,7 +91,7 @@ class Scaler:
                 f"a Scaler is called with a Batch, got {type(batch).__name__}. "
                 "For a field's own values use transform()."
             )
-        names = [name for name in (self._field, NEXT + self._field) if name in batch]
+        names = [name for name in (self._field, NEXT_PREFIX + self._field) if name in batch]
         if not names:
             raise SchemaError(f"this Scaler is for {self._field!r}; the batch has {list(batch)}")
         apply = functools.partial(_Scale.apply, mask=batch.mask)
@@ -105,7 +107,7 @@ class Scaler:
                 f"transform() and its inverse take a field's values, such as batch[{self._field!r}]"
                 ". To scale a Batch, call scaler(batch)."
             )
-        values = dict(_flatten(x, (self._field,)))
+        values = dict(nested.leaves(x, (self._field,)))
         for path, scale in self._scales.items():
             if path not in values:
                 raise SchemaError(
@@ -204,11 +206,3 @@ def _statistic(name: str, value: Any) -> np.ndarray:
         )
     array.flags.writeable = False  # Copies of it are cached.
     return array
-
-
-def _flatten(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, Mapping):
-        for name, child in value.items():
-            yield from _flatten(child, (*path, name))
-    else:
-        yield path, value

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from shmreplay import checks
 from shmreplay.errors import SchemaError
-from shmreplay.weight_layout import plain_name, unwrapped
+from shmreplay.support import checks
+from shmreplay.weights.layout import plain_name, unwrapped
 
 if TYPE_CHECKING:
     from torch import Tensor

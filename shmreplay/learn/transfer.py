@@ -70,7 +70,7 @@ class PlainTransfer:
 
 
 @dataclass
-class Slab:
+class PinnedSlab:
     """Pinned memory for one batch, and the event that follows the last copy out of it."""
 
     memory: torch.Tensor | None = None
@@ -87,13 +87,13 @@ class CudaTransfer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._slabs: list[Slab] = []  # The first is the one being filled.
+        self._slabs: list[PinnedSlab] = []  # The first is the one being filled.
         self._filled_bytes = 0
 
     @contextlib.contextmanager
     def sending(self, buffer: ReplayBuffer) -> Iterator[None]:
         torch.cuda.set_device(self._device)  # A new thread would make a context on device 0.
-        self._slabs = [Slab() for _ in range(SLABS)]
+        self._slabs = [PinnedSlab() for _ in range(SLABS)]
         buffer._gather_into(self._allocate)
         try:
             yield

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from shmreplay import waiting
 from shmreplay.errors import FormatError
 from shmreplay.memory import files, header, mapping, names, room
 from shmreplay.memory.locks import LockFile
+from shmreplay.support import waiting
 
 # How long a dead name may stay while another process is removing it.
 _REMOVAL_PATIENCE = 0.1

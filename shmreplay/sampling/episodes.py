@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from shmreplay.context import Context
 from shmreplay.kernels import links as link_kernels
+from shmreplay.kernels.layout import EPISODES, MAX_ID, REPAIRS
 from shmreplay.kernels.links import WAYPOINT_HOPS
 from shmreplay.kernels.tables import FIRST, LOST
-from shmreplay.memory.layout import EPISODES, MAX_ID, REPAIRS
-from shmreplay.sampling import scan
 from shmreplay.sampling.id_table import IdTable
-from shmreplay.values import NO_INTS
+from shmreplay.store import scan
+from shmreplay.store.context import KernelContext
+from shmreplay.support.arrays import NO_INTS
 
 
 class Episodes:
@@ -18,7 +18,7 @@ class Episodes:
     Of a finished one the index keeps every few rows' ids, so that any step is a short walk away.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: KernelContext) -> None:
         self._context = context
         self._reset()
 

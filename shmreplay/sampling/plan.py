@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from shmreplay.batch import Batch, Odds
-from shmreplay.context import Context, address_of, fill
 from shmreplay.kernels import tables
+from shmreplay.kernels.layout import align, stored_bytes
 from shmreplay.kernels.raw import CACHE_LINE, CHUNK
-from shmreplay.memory.layout import align, stored_bytes
-from shmreplay.schema import Leaf, Schema, nest
-from shmreplay.values import squeezed
+from shmreplay.schema.leaves import Leaf, Schema
+from shmreplay.store.context import KernelContext, fill
+from shmreplay.support.arrays import address_of, squeezed
+from shmreplay.support.nested import nest
 
 Allocate = Callable[[int], np.ndarray]
 
@@ -56,7 +57,7 @@ class Plan:
 
     def __init__(
         self,
-        context: Context,
+        context: KernelContext,
         shape: tuple[int, ...],
         keys: tuple[str, ...] | None,
         kind: int,

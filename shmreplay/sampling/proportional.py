@@ -4,17 +4,19 @@ import math
 
 import numpy as np
 
-from shmreplay.context import Context
 from shmreplay.kernels import draw
+from shmreplay.kernels.layout import FAN_OUT, WORD
 from shmreplay.kernels.sumtree import NODE, SMALLEST_MASS
-from shmreplay.memory.layout import FAN_OUT, WORD
-from shmreplay.sampling import scan
-from shmreplay.sampling.source import Masses, Source
+from shmreplay.sampling.selector import Masses, Selector
 from shmreplay.settings import Proportional
+from shmreplay.store import scan
+from shmreplay.store.context import KernelContext
 
 
-class ByMass(Source):
-    def __init__(self, context: Context, rng: np.random.Generator, priority: Proportional) -> None:
+class ByMass(Selector):
+    def __init__(
+        self, context: KernelContext, rng: np.random.Generator, priority: Proportional
+    ) -> None:
         super().__init__(context, rng)
         self._priority = priority
         if not priority.eps:

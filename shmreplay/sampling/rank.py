@@ -8,21 +8,21 @@ import math
 
 import numpy as np
 
-from shmreplay.context import Context
 from shmreplay.kernels import draw
 from shmreplay.kernels.tables import LOST
-from shmreplay.sampling import scan
 from shmreplay.sampling.id_table import IdTable
-from shmreplay.sampling.source import Masses, Source, fill_untaken
+from shmreplay.sampling.selector import Masses, Selector, fill_untaken
 from shmreplay.settings import Rank
-from shmreplay.values import NO_FLOATS, NO_INTS
+from shmreplay.store import scan
+from shmreplay.store.context import KernelContext
+from shmreplay.support.arrays import NO_FLOATS, NO_INTS
 
 _LOOK_BACK = 64
 _OVERDRAW = 4  # Draws with replacement for each one that is wanted without.
 
 
-class ByRank(Source):
-    def __init__(self, context: Context, rng: np.random.Generator, priority: Rank) -> None:
+class ByRank(Selector):
+    def __init__(self, context: KernelContext, rng: np.random.Generator, priority: Rank) -> None:
         super().__init__(context, rng)
         self._priority = priority
         self._cumulative = NO_FLOATS

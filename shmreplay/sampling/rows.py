@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import checks, values
 from shmreplay.batch import Batch
 from shmreplay.kernels.draw import count_sampled
 from shmreplay.kernels.gather import gather
 from shmreplay.kernels.tables import LOST
-from shmreplay.sampling import scan
 from shmreplay.sampling.plan import PLAIN, RETURNS
-from shmreplay.sampling.reader import MAX_BATCH, Keys, Reader, names_in
-from shmreplay.sampling.source import Fetch, draw_whole, replace_lost
+from shmreplay.sampling.sampler import MAX_BATCH, Keys, Sampler, names_in
+from shmreplay.sampling.selector import Fetch, draw_whole, replace_lost
 from shmreplay.sampling.uniform import Listed
-from shmreplay.values import INT64, NO_INTS
+from shmreplay.schema import values
+from shmreplay.store import scan
+from shmreplay.support import checks
+from shmreplay.support.arrays import INT64, NO_INTS
 
 _ATTEMPTS = 4
 
@@ -27,7 +28,7 @@ class UnknownIdError(KeyError, ValueError):
 
 
 def sample(
-    reader: Reader,
+    sampler: Sampler,
     batch_size: Any,
     beta: Any,
     n_step: Any,
@@ -43,37 +44,37 @@ def sample(
     if gamma is None and n_step == 1:
         kind, n_step, gamma = PLAIN, 1, 1.0
     else:
-        kind, n_step, gamma = _returns(reader, n_step, gamma)
-    plan = reader.plan((batch_size,), keys, kind)
-    source = reader.source if latest is None else reader.newest_rows(latest)
-    reader.admit()
+        kind, n_step, gamma = _returns(sampler, n_step, gamma)
+    plan = sampler.plan((batch_size,), keys, kind)
+    selector = sampler.selector if latest is None else sampler.newest_rows(latest)
+    sampler.admit()
 
-    address = reader.address
-    slab, arrays = plan.take(reader.allocate)
+    address = sampler.address
+    slab, arrays = plan.take(sampler.allocate)
     if replace:
         ids = np.empty(batch_size, INT64)
-        masses = source.draw(ids)
+        masses = selector.draw(ids)
         if gather.run(address, plan.address, slab, ids, NO_INTS, n_step, gamma):
             fetch = _fetcher(address, plan.address, slab, n_step, gamma)
-            replace_lost(source, ids, masses, True, fetch)
+            replace_lost(selector, ids, masses, True, fetch)
     else:
         fetch = _fetcher(address, plan.address, slab, n_step, gamma)
-        ids, masses = draw_whole(source, batch_size, False, fetch)
-    total = source.finish(masses, arrays[plan.weights_index], slab + plan.weights_offset, beta)
+        ids, masses = draw_whole(selector, batch_size, False, fetch)
+    total = selector.finish(masses, arrays[plan.weights_index], slab + plan.weights_offset, beta)
     population = count_sampled.run(address, batch_size)
     return plan.batch(arrays, ids, (beta, population, masses, total) if latest is None else None)
 
 
-def get(reader: Reader, ids: Any, n_step: Any, gamma: Any, keys: Keys) -> Batch:
+def get(sampler: Sampler, ids: Any, n_step: Any, gamma: Any, keys: Keys) -> Batch:
     wanted = np.atleast_1d(values.as_ids("ids", ids))
-    _, head = reader.store.live_range()
+    _, head = sampler.store.live_range()
     if wanted.size and (wanted.min() < 0 or wanted.max() >= head):
         unknown = wanted[(wanted < 0) | (wanted >= head)][0]
         raise UnknownIdError(
             f"no row ever had id {unknown}: ids so far are at least 0 and below {head}. "
             "Leave out the -1 of padding and of dropped rows."
         )
-    batch, lost = _fetch(reader, wanted.copy(), keys, *_returns(reader, n_step, gamma))
+    batch, lost = _fetch(sampler, wanted.copy(), keys, *_returns(sampler, n_step, gamma))
     if lost:
         raise KeyError(
             f"the row with id {wanted[batch.ids == LOST][0]} is gone: overwritten, cleared or "
@@ -82,48 +83,50 @@ def get(reader: Reader, ids: Any, n_step: Any, gamma: Any, keys: Keys) -> Batch:
     return batch
 
 
-def latest(reader: Reader, count: Any, keys: Keys) -> Batch:
+def latest(sampler: Sampler, count: Any, keys: Keys) -> Batch:
     if count is not None:
         count = checks.integer("n", count, 0)
         for _ in range(_ATTEMPTS):
-            batch, lost = _fetch(reader, scan.newest(reader.context, count), keys)
+            batch, lost = _fetch(sampler, scan.newest(sampler.context, count), keys)
             if not lost:
                 return batch
-    return _all_of(reader, lambda: scan.newest(reader.context, count), keys)
+    return _all_of(sampler, lambda: scan.newest(sampler.context, count), keys)
 
 
-def starts(reader: Reader, batch_size: Any, keys: Keys) -> Batch:
+def starts(sampler: Sampler, batch_size: Any, keys: Keys) -> Batch:
     if batch_size is None:
-        return _all_of(reader, lambda: reader.episodes.starts().copy(), keys)
-    plan = reader.plan((checks.integer("batch_size", batch_size, 1),), keys, PLAIN)
-    slab, arrays = plan.take(reader.allocate)
-    source = Listed(reader.context, reader.rng, "first rows of episodes", reader.episodes.starts)
-    fetch = _fetcher(reader.address, plan.address, slab, 1, 1.0)
-    ids, _ = draw_whole(source, plan.shape[0], True, fetch)
+        return _all_of(sampler, lambda: sampler.episodes.starts().copy(), keys)
+    plan = sampler.plan((checks.integer("batch_size", batch_size, 1),), keys, PLAIN)
+    slab, arrays = plan.take(sampler.allocate)
+    selector = Listed(
+        sampler.context, sampler.rng, "first rows of episodes", sampler.episodes.starts
+    )
+    fetch = _fetcher(sampler.address, plan.address, slab, 1, 1.0)
+    ids, _ = draw_whole(selector, plan.shape[0], True, fetch)
     arrays[plan.weights_index].fill(1.0)
     return plan.batch(arrays, ids)
 
 
 def epoch(
-    reader_now: Callable[[], Reader], batch_size: Any, shuffle: bool, drop_last: bool, keys: Keys
+    sampler_now: Callable[[], Sampler], batch_size: Any, shuffle: bool, drop_last: bool, keys: Keys
 ) -> Iterator[Batch]:
-    """The rows stored now. The iterator holds no reader, so any thread may advance it."""
+    """The rows stored now. The iterator holds no sampler, so any thread may advance it."""
     batch_size = checks.integer("batch_size", batch_size, 1, MAX_BATCH)
-    reader = reader_now()
+    sampler = sampler_now()
     keys = names_in(keys)
-    reader.store.settings.schema.select(keys)
+    sampler.store.settings.schema.select(keys)
     ids: np.ndarray | range
     if shuffle:
-        ids = scan.newest(reader.context)
-        reader.rng.shuffle(ids)
+        ids = scan.newest(sampler.context)
+        sampler.rng.shuffle(ids)
     else:
-        ids = range(*reader.store.live_range())
-    return _in_batches(reader_now, ids, batch_size, drop_last, keys)
+        ids = range(*sampler.store.live_range())
+    return _in_batches(sampler_now, ids, batch_size, drop_last, keys)
 
 
-def those_left(reader: Reader, ids: np.ndarray, keys: Keys) -> Batch:
+def those_left(sampler: Sampler, ids: np.ndarray, keys: Keys) -> Batch:
     """The rows that are still there. Overwrites `ids`."""
-    batch, lost = _fetch(reader, ids, keys)
+    batch, lost = _fetch(sampler, ids, keys)
     if lost:
         kept = np.flatnonzero(ids != LOST)
         # Rows expire oldest first, so nearly always a view will do.
@@ -133,19 +136,19 @@ def those_left(reader: Reader, ids: np.ndarray, keys: Keys) -> Batch:
     return batch
 
 
-def _all_of(reader: Reader, listing: Callable[[], np.ndarray], keys: Keys) -> Batch:
+def _all_of(sampler: Sampler, listing: Callable[[], np.ndarray], keys: Keys) -> Batch:
     """The listed rows, listed again if writers took much of the ring in the meantime."""
-    store = reader.store
+    store = sampler.store
     for _ in range(_ATTEMPTS):
         lowest, _ = store.live_range()
-        batch = those_left(reader, listing(), keys)
+        batch = those_left(sampler, listing(), keys)
         if 2 * (store.live_range()[0] - lowest) < store.capacity:
             break
     return batch
 
 
 def _in_batches(
-    reader_now: Callable[[], Reader],
+    sampler_now: Callable[[], Sampler],
     ids: np.ndarray | range,
     batch_size: int,
     drop_last: bool,
@@ -159,7 +162,7 @@ def _in_batches(
         chosen = np.concatenate([chosen, more])
         if len(chosen) < (batch_size if drop_last else 1):
             return
-        batch, lost = _fetch(reader_now(), chosen, keys)
+        batch, lost = _fetch(sampler_now(), chosen, keys)
         if lost:  # Top up, so that only the last batch is short.
             chosen = chosen[chosen != LOST]
         else:
@@ -167,7 +170,7 @@ def _in_batches(
             yield batch
 
 
-def _returns(reader: Reader, n_step: Any, gamma: Any) -> tuple[int, int, float]:
+def _returns(sampler: Sampler, n_step: Any, gamma: Any) -> tuple[int, int, float]:
     """The kind of plan, and the checked arguments."""
     n_step = checks.integer("n_step", n_step, 1, MAX_BATCH)
     if gamma is None:
@@ -175,7 +178,7 @@ def _returns(reader: Reader, n_step: Any, gamma: Any) -> tuple[int, int, float]:
             raise ValueError(f"n_step={n_step} needs gamma, to discount the rewards that it sums")
         return PLAIN, 1, 1.0
     if n_step > 1:
-        reader.warn_if_mostly_breaks()
+        sampler.warn_if_mostly_breaks()
     return RETURNS, n_step, checks.number("gamma", gamma, 0, 1)
 
 
@@ -184,7 +187,7 @@ def _fetcher(address: int, plan: int, slab: int, n_step: int, gamma: float) -> F
 
 
 def _fetch(
-    reader: Reader,
+    sampler: Sampler,
     ids: np.ndarray,
     keys: Keys,
     kind: int = PLAIN,
@@ -192,8 +195,8 @@ def _fetch(
     gamma: float = 1.0,
 ) -> tuple[Batch, int]:
     """A batch that keeps the contiguous `ids`, and how many of those became `LOST`."""
-    plan = reader.plan(ids.shape, keys, kind)
-    slab, arrays = plan.take(reader.allocate)
-    lost = gather.run(reader.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, gamma)
+    plan = sampler.plan(ids.shape, keys, kind)
+    slab, arrays = plan.take(sampler.allocate)
+    lost = gather.run(sampler.address, plan.address, slab, ids.ravel(), NO_INTS, n_step, gamma)
     arrays[plan.weights_index].fill(1.0)
     return plan.batch(arrays, ids), lost

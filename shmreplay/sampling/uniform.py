@@ -4,18 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmreplay.context import Context
 from shmreplay.kernels import draw
-from shmreplay.sampling import scan
-from shmreplay.sampling.source import Source, fill_untaken
+from shmreplay.sampling.selector import Selector, fill_untaken
+from shmreplay.store import scan
+from shmreplay.store.context import KernelContext
 
 # Up to this many newest rows are counted one by one. Beyond it they are taken to be the newest
 # ids, which are a few rows fewer while a write is in flight or after a writer was killed.
 _COUNTED_ROWS = 1024
 
 
-class Uniform(Source):
-    def __init__(self, context: Context, rng: np.random.Generator, latest: int | None) -> None:
+class Uniform(Selector):
+    def __init__(
+        self, context: KernelContext, rng: np.random.Generator, latest: int | None
+    ) -> None:
         super().__init__(context, rng)
         self._latest = latest
 
@@ -42,12 +44,12 @@ class Uniform(Source):
         return (int(ids[0]), int(ids[-1]) + 1) if len(ids) else (head, head)
 
 
-class Listed(Source):
+class Listed(Selector):
     """Draws from the ids that `listing` returns, which it keeps up to date."""
 
     def __init__(
         self,
-        context: Context,
+        context: KernelContext,
         rng: np.random.Generator,
         noun: str,
         listing: Callable[[], np.ndarray],

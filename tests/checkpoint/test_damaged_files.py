@@ -9,9 +9,9 @@ import warnings
 import zipfile
 from pathlib import Path
 
-import mutations
 import numpy as np
 import pytest
+from support import mutations
 from support.saved_buffers import contents
 
 import shmreplay as sr

@@ -11,10 +11,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from numbered_rows import add_episode, numbered_buffer, values_of
+from support.rows import add_episode, numbered_buffer, values_of
 
 import shmreplay as sr
-from shmreplay import waiting
+from shmreplay.support import waiting
 
 PATIENCE = 60
 

@@ -6,8 +6,8 @@ import threading
 import numpy as np
 import pytest
 import torch
-from lagging_cuda import LaggingCuda
-from numbered_rows import numbered_buffer, values_of
+from support.lagging_cuda import LaggingCuda
+from support.rows import numbered_buffer, values_of
 
 import shmreplay as sr
 from shmreplay.learn.transfer import SLABS

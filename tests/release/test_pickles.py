@@ -45,7 +45,9 @@ def test_a_batch_of_windows(played):
 
 
 def test_a_scaler():
-    assert released("scaler").transform({"speed": np.array([3.0, 10.0])})["speed"].tolist() == [
+    scaled = released("scaler").transform({"speed": np.array([3.0, 10.0])})
+
+    assert scaled["speed"].tolist() == [
         1,
         2,
     ]

@@ -11,9 +11,9 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from forked import Child, shared_array, wait_until
-from insides import Insides
-from self_checking import GAMMA, check, fields, rows, tape
+from support.insides import Insides
+from support.processes import Child, shared_array, wait_until
+from support.self_checking import GAMMA, check, fields, rows, tape
 
 import shmreplay as sr
 from shmreplay import kernels

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from forked import Stepped, can_step, shared_array
-from insides import Insides
-from self_checking import GAMMA, check, fields, rows
+from support.insides import Insides
+from support.processes import shared_array
+from support.self_checking import GAMMA, check, fields, rows
+from support.stepping import Stepped, can_step
 
 import shmreplay as sr
-from shmreplay.seats import claim_of
+from shmreplay.store.seats import claim_of
 
 CAPACITY = 40
 EPISODE = rows(0, np.arange(9))

@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from forked import PATIENCE
-from insides import Insides
-from self_checking import GAMMA, check, fields, rows
+from support.insides import Insides
+from support.processes import PATIENCE
+from support.self_checking import GAMMA, check, fields, rows
 
 import shmreplay as sr
-from shmreplay.memory.layout import FLOOR, HEAD
+from shmreplay.kernels.layout import FLOOR, HEAD
 
 STEP = {"step": sr.Field((), "int64")}
 

@@ -5,10 +5,10 @@ import time
 
 import numpy as np
 import pytest
-from forked import Child, shared_array, wait_until
-from insides import Insides
-from self_checking import GAMMA, check, fields, rows
 from soak import soak
+from support.insides import Insides
+from support.processes import Child, shared_array, wait_until
+from support.self_checking import GAMMA, check, fields, rows
 
 import shmreplay as sr
 

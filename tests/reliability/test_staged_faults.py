@@ -6,14 +6,14 @@ import warnings
 import numba
 import numpy as np
 import pytest
-from forked import Child
-from insides import Insides
-from self_checking import check, fields, rows
+from support.insides import Insides
+from support.processes import Child
+from support.self_checking import check, fields, rows
 
 import shmreplay as sr
+from shmreplay.kernels.layout import ENTERED, FAN_OUT, PID
 from shmreplay.kernels.nodes import RESOLUTION, pick_child
-from shmreplay.memory.layout import ENTERED, FAN_OUT, PID
-from shmreplay.seats import PROBE_INTERVAL
+from shmreplay.store.seats import PROBE_INTERVAL
 
 STEP = {"step": sr.Field((), "int64")}
 EXACT = sr.Proportional(alpha=1, eps=0)

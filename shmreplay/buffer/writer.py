@@ -1,0 +1,85 @@
+"""`Writer`: one stream for each env of a vector env."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from shmreplay.buffer.threads import ThreadStates
+from shmreplay.schema import values
+from shmreplay.support import checks
+from shmreplay.support.arrays import INT64, NO_INTS
+from shmreplay.writing.appender import Appender, Streams
+
+MAX_ENVS = 2**20
+
+
+class Writer:
+    """Writes one step of many envs at a time. Make one with `buffer.writer(...)`."""
+
+    def __init__(self, handle: ThreadStates, num_envs: int, autoreset: str | None) -> None:
+        self._count = checks.integer("num_envs", num_envs, 1, MAX_ENVS)
+        checks.choice("autoreset", autoreset, "next_step", None)
+        appender = handle.appender()
+        if autoreset and not appender.context.store.settings.schema.flags:
+            raise ValueError(
+                "autoreset='next_step' drops the row after a flag, but the buffer has no "
+                "'terminated', 'done' or 'truncated' field. Declare one, or pass autoreset=None."
+            )
+        self._threads = handle
+        self._era = handle.era
+        self._streams = Streams(appender.context, self._count, autoreset is not None)
+
+    def add(
+        self,
+        rows: Mapping[str, Any] | None = None,
+        /,
+        *,
+        priority: Any = None,
+        env_ids: Any = None,
+        **fields: Any,
+    ) -> np.ndarray:
+        """Store one step of each env, or of those in `env_ids`, and return the rows' ids.
+
+        With `autoreset="next_step"` an env's row that follows a flag is dropped, and its id is -1.
+        `priority` is one number, or one per row.
+        """
+        appender = self._threads.appender()
+        streams = self._streams if self._era is self._threads.era else self._start_over(appender)
+        if env_ids is None:
+            lanes, count = NO_INTS, self._count
+        else:
+            lanes = self._lanes(env_ids)
+            count = len(lanes)
+        ids = np.empty(count, INT64)
+        appender.write(
+            appender.listed(rows, fields), count, ids, streams, streams.stride, lanes, priority
+        )
+        return ids
+
+    def end_episode(self, env_ids: Any = None) -> None:
+        """End the open episode of each env, or of those in `env_ids`, as if truncated."""
+        appender = self._threads.appender()
+        streams = self._streams if self._era is self._threads.era else self._start_over(appender)
+        appender.end_episodes(streams, None if env_ids is None else self._lanes(env_ids))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Writer cannot be pickled. Send the buffer, and call writer() there.")
+
+    def _start_over(self, appender: Appender) -> Streams:
+        """New streams for a forked child, whose envs may still owe a reset row."""
+        streams = Streams(appender.context, self._count)
+        for kept in ("autoreset", "drop"):
+            streams.states[kept] = self._streams.states[kept]
+        self._streams, self._era = streams, self._threads.era
+        return streams
+
+    def _lanes(self, env_ids: Any) -> np.ndarray:
+        lanes = values.as_ids("env_ids", env_ids).flatten()  # A copy, which nobody else changes.
+        listed = lanes.tolist()
+        in_range = not listed or (min(listed) >= 0 and max(listed) < self._count)
+        if not in_range or len(set(listed)) < len(listed):
+            raise ValueError(
+                f"env_ids must be distinct and between 0 and {self._count - 1}, got {lanes}"
+            )
+        return lanes

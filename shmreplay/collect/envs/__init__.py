@@ -1,0 +1,1 @@
+"""Recording environments: their spaces, and one adapter for each way of resetting."""

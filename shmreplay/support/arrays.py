@@ -1,0 +1,37 @@
+"""Arrays and tensors as NumPy arrays, without importing torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+NO_INTS, NO_FLOATS = np.empty(0, INT64), np.empty(0, FLOAT64)
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_array(value: Any) -> np.ndarray:
+    """Any array-like, tensors included, as a NumPy array."""
+    if type(value) is np.ndarray:
+        return value
+    if is_tensor(value):
+        unknown_to_numpy = value.is_floating_point() and value.element_size() < 4
+        return (value.float() if unknown_to_numpy else value).numpy(force=True)
+    try:
+        return np.asarray(value)
+    except (RuntimeError, TypeError):
+        if not isinstance(value, list | tuple):
+            raise
+        return np.asarray([to_array(item) for item in value])  # Tensors, with grad or on a GPU.
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(length for length in shape if length != 1)
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]

@@ -1,0 +1,87 @@
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from support.scripted_envs import Mixed
+
+import shmreplay as sr
+
+
+def env_with(observations, actions=None):
+    actions = spaces.Discrete(2) if actions is None else actions
+    return SimpleNamespace(observation_space=observations, action_space=actions)
+
+
+def test_a_vector_env_has_the_fields_of_one_env():
+    expected = {
+        "obs": sr.Field(4, "float32"),
+        "action": sr.Field((), "int64"),
+        "reward": sr.Field((), "float32"),
+        "next_obs": sr.Field(4, "float32"),
+        "terminated": sr.Field((), bool),
+        "truncated": sr.Field((), bool),
+    }
+    vector = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 3))
+
+    for env in (gym.make("CartPole-v1"), vector):
+        assert type(sr.fields_for(env)) is dict
+        assert sr.fields_for(env) == expected
+
+
+def test_dicts_and_tuples_nest_and_only_images_become_frames():
+    fields = sr.fields_for(Mixed(3), stack=2)
+
+    assert fields["next_obs"] == fields["obs"]
+    assert fields["obs"] == {
+        "count": sr.Field((), "int64"),
+        "image": sr.Frames((2, 3, 3), "uint8", stack=2),
+        "pair": {"0": sr.Field((2, 2), "int8"), "1": sr.Field(2, "int64")},
+    }
+    assert fields["action"] == {"0": sr.Field(2, "int64"), "1": {"push": sr.Field(2, "float32")}}
+    assert sr.fields_for(Mixed(3))["obs"]["image"] == sr.Field((2, 3, 3), "uint8")
+
+
+def test_frames_split_along_the_given_axis_and_actions_never_do():
+    image = spaces.Box(0, 1, (5, 5, 4), np.float16)
+
+    fields = sr.fields_for(env_with(image, image), stack=4, axis=-1)
+
+    assert fields["obs"] == sr.Frames((5, 5, 4), "float16", stack=4, axis=-1)
+    assert fields["action"] == sr.Field((5, 5, 4), "float16")
+    with pytest.raises(sr.SchemaError, match=r"obs.*axis=-1"):
+        sr.fields_for(env_with(image), stack=4)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Text(5),
+        spaces.Sequence(spaces.Discrete(2)),
+        spaces.Graph(spaces.Discrete(2), None),
+        spaces.OneOf([spaces.Discrete(2), spaces.MultiBinary(3)]),
+        spaces.Dict(),
+        spaces.Tuple(()),
+        spaces.Box(0, 1, (0,)),
+    ],
+    ids=lambda space: type(space).__name__,
+)
+def test_a_space_that_cannot_be_stored_is_named_with_its_place(space):
+    kind = type(space).__name__
+    with pytest.raises(sr.SchemaError, match=rf"obs\.inner\.1: .*{kind}"):
+        sr.fields_for(env_with(spaces.Dict(inner=spaces.Tuple((spaces.Discrete(2), space)))))
+    with pytest.raises(sr.SchemaError, match=f"action: .*{kind}"):
+        sr.fields_for(env_with(spaces.Discrete(2), space))
+
+
+def test_keys_that_are_equal_as_strings_are_refused():
+    space = spaces.Dict([(1, spaces.Discrete(2)), ("1", spaces.Discrete(3))])
+
+    with pytest.raises(sr.SchemaError, match="must differ as strings"):
+        sr.fields_for(env_with(space))
+
+
+def test_something_that_is_no_env_is_refused():
+    with pytest.raises(TypeError, match="observation_space"):
+        sr.fields_for("CartPole-v1")

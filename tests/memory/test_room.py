@@ -1,0 +1,133 @@
+"""A buffer that does not fit is refused at creation, and leaves nothing behind."""
+
+import errno
+import os
+import re
+import shutil
+
+import pytest
+from support.processes import python, run
+
+import shmreplay as sr
+from shmreplay.memory import room
+
+MIB = 2**20
+MEGABYTE_ROWS = {"x": sr.Field(MIB, "uint8")}
+
+
+def amounts(message):
+    return [int(found.replace(",", "")) for found in re.findall(r"([\d,]+) bytes", message)]
+
+
+def assert_names_the_mount(message):
+    needed, free = amounts(message)
+    assert needed > 128 * MIB and free == 64 * MIB
+    assert "--shm-size" in message and "directory=" in message
+
+
+def test_a_small_mount_refuses_a_large_buffer():
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or run([*container, "true"]).returncode:
+        pytest.skip("needs a private mount namespace")
+    source = """
+        import os, numpy as np, shmreplay as sr
+        fields = {"x": sr.Field(2**20, "uint8")}
+        try:
+            sr.ReplayBuffer(128, fields)
+        except MemoryError as error:
+            print(error)
+        assert not os.listdir("/dev/shm")
+        buffer = sr.ReplayBuffer(48, fields)
+        with open("/dev/shm/filler", "wb", buffering=0) as filler:
+            filler.write(bytes(2**26))  # Takes all that the buffer has not reserved.
+        buffer.extend(x=np.ones((48, 2**20), np.uint8))
+    """
+    result = run(python(source, prefix=container))
+    assert result.returncode == 0, result.stderr
+    assert_names_the_mount(result.stdout)
+
+
+def test_a_mount_that_reports_little_room_refuses_a_large_buffer(monkeypatch, unique_name):
+    small = os.statvfs_result((4096, 4096, 16384, 16384, 16384, 9, 9, 9, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda _: small)
+    with pytest.raises(MemoryError) as error:
+        sr.ReplayBuffer(128, MEGABYTE_ROWS, name=unique_name)
+    assert_names_the_mount(str(error.value))
+    assert not any(unique_name in entry for entry in os.listdir("/dev/shm"))
+
+
+def test_room_that_goes_during_creation_is_a_memory_error_too(monkeypatch, tmp_path):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(MemoryError, match="directory="):
+        sr.ReplayBuffer(1, MEGABYTE_ROWS, directory=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_absurd_size_is_refused_with_the_bytes_needed():
+    with pytest.raises(MemoryError) as error:
+        sr.ReplayBuffer(2**30, MEGABYTE_ROWS)
+    assert amounts(str(error.value))[0] > 2**50
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Stand-ins for /proc and the cgroup tree; `machine(files)` fills them."""
+
+    def write(files):
+        for path, text in files.items():
+            (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / path).write_text(str(text))
+
+    device = os.stat("/dev/shm").st_dev
+    mount = f"9 1 {os.major(device)}:{os.minor(device)} / /dev/shm rw - tmpfs shm rw"
+    write({"proc/self/mountinfo": mount, "proc/meminfo": "MemAvailable: 999999 kB\nSwapFree: 0 kB"})
+    monkeypatch.setattr(room, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(room, "CGROUPS", tmp_path / "cgroup")
+    return write
+
+
+def group(version, path, limit):
+    """A group that uses 30 MiB, of which 10 are cache."""
+    if version == 2:
+        base, prefix, names = f"cgroup/{path}", "", ("max", "current")
+    else:
+        base, prefix, names = (
+            f"cgroup/memory/{path}",
+            "total_",
+            ("limit_in_bytes", "usage_in_bytes"),
+        )
+    return {
+        f"{base}/memory.{names[0]}": limit,
+        f"{base}/memory.{names[1]}": 30 * MIB,
+        f"{base}/memory.stat": f"{prefix}inactive_file {6 * MIB}\n{prefix}active_file {4 * MIB}",
+    }
+
+
+V1, V2 = {"proc/self/cgroup": "5:cpu:/\n4:memory:/job/step"}, {"proc/self/cgroup": "0::/job/step"}
+LIMITS = {
+    "own group": V2 | group(2, "job/step", 36 * MIB),
+    "ancestor": V2 | group(2, "job/step", "max") | group(2, "job", 36 * MIB),
+    "container root": V2 | group(2, "", 36 * MIB),
+    "version 1": V1 | group(1, "job/step", 2**63 - 4096) | group(1, "job", 36 * MIB),
+    "no cgroup": {"proc/meminfo": "MemAvailable: 12288 kB\nSwapFree: 4096 kB"},
+}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_the_tightest_memory_limit_refuses_a_buffer(machine, make_buffer, limit):
+    machine(LIMITS[limit])
+    with pytest.raises(MemoryError, match="directory=") as error:
+        make_buffer(20, MEGABYTE_ROWS)
+    assert amounts(str(error.value))[1] == 16 * MIB
+    assert make_buffer(10, MEGABYTE_ROWS).capacity == 10
+
+
+def test_a_block_on_a_disk_may_exceed_the_memory_limit(machine, make_buffer, tmp_path):
+    if tmp_path.stat().st_dev == os.stat("/dev/shm").st_dev:
+        pytest.skip("the temporary directory is in shared memory")
+    machine(LIMITS["own group"])
+    assert make_buffer(20, MEGABYTE_ROWS, directory=tmp_path).nbytes > 20 * MIB

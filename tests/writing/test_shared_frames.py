@@ -1,0 +1,120 @@
+"""Stacks come back as they were given, with each frame stored once."""
+
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support.rows import EXACT, STEP, pairs, step
+
+import shmreplay as sr
+
+
+def frame_fields(shape, **options):
+    frames = sr.Frames(shape, **options)
+    return {**STEP, "obs": frames, "next_obs": frames}
+
+
+def test_the_final_observation_survives_the_reset(make_buffer):
+    buffer = make_buffer(8, frame_fields(1))
+    buffer.extend(step(np.array([0, 1, 100]), truncated=[0, 1, 0]))
+    assert pairs(buffer.latest()) == [(0, 1), (1, 2), (100, 101)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_step_episodes_keep_their_frames_through_several_laps(make_buffer):
+    buffer = make_buffer(8, frame_fields(1))
+    shown = list(range(0, 250, 2))
+    for count, obs in enumerate(shown, 1):
+        buffer.add(step(obs, truncated=True))
+        assert pairs(buffer.latest()) == [(obs, obs + 1) for obs in shown[:count][-8:]]
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("repeat", [False, True], ids=["zeros", "repeats"])
+def test_stacks_keep_the_padding_that_the_env_gave(make_buffer, axis, repeat):
+    def stack(frames):
+        padded = [frames[0] * repeat] * 3 + frames
+        return np.stack([frame * np.arange(6).reshape(2, 3) for frame in padded[-4:]], axis)
+
+    buffer = make_buffer(8, frame_fields(stack([0]).shape, stack=4, axis=axis))
+    histories = [[1, 2], [11, 12], [11, 12, 13]]
+    for frames in histories:
+        buffer.add(
+            step(0, truncated=frames == [1, 2])
+            | {"obs": stack(frames[:-1]), "next_obs": stack(frames)}
+        )
+
+    assert_array_equal(buffer.latest()["obs"], [stack(frames[:-1]) for frames in histories])
+    assert_array_equal(buffer.latest()["next_obs"], [stack(frames) for frames in histories])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("channels", "stack", "axis"), [(4, 4, 0), (9, 3, 0), (4, 4, -1), (9, 3, -1)]
+)
+@pytest.mark.parametrize("envs", [1, 100])
+def test_each_frame_is_stored_once(make_buffer, channels, stack, axis, envs):
+    capacity, depth = 20_000, channels // stack
+    shape = (channels, 5, 7) if axis == 0 else (5, 7, channels)
+    buffer = make_buffer(capacity, frame_fields(shape, stack=stack, axis=axis))
+    steps = 5 * capacity // (2 * envs)
+    film = np.random.default_rng(0).integers(
+        0, 256, ((steps + stack) * depth, envs, 5, 7), np.uint8
+    )
+    stacks = np.lib.stride_tricks.sliding_window_view(film, channels, axis=0)[::depth]
+    stacks = np.moveaxis(stacks, -1, 2) if axis == 0 else stacks
+    rows = step(np.zeros((steps, envs))) | {"obs": stacks[:-1], "next_obs": stacks[1:]}
+    if envs == 1:
+        buffer.extend(rows)
+    else:
+        writer = buffer.writer(envs, autoreset=None)
+        for time in range(steps):
+            writer.add({name: value[time] for name, value in rows.items()})
+
+    assert len(buffer) == capacity
+    assert_array_equal(buffer.latest()["obs"], rows["obs"].reshape(-1, *shape)[-capacity:])
+
+
+def test_an_atari_row_takes_little_more_than_one_frame(make_buffer):
+    small, large = (make_buffer(n, frame_fields((4, 84, 84), stack=4)) for n in (4000, 8000))
+    assert (large.nbytes - small.nbytes) / 4000 < 8000
+
+
+def test_frames_that_share_nothing_expire_rows_early_with_one_warning(make_buffer):
+    buffer = make_buffer(20_000, frame_fields((4, 8), stack=4), priority=EXACT)
+    images = np.random.default_rng(0).integers(0, 256, (2, 20_000, 4, 8), np.uint8)
+    rows = step(np.zeros(20_000)) | {"obs": images[0], "next_obs": images[1]}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ids = [
+            buffer.extend({name: value[start : start + 100] for name, value in rows.items()})
+            for start in range(0, 20_000, 100)
+        ]
+
+    assert ["spare" in str(warning.message) for warning in caught] == [True]
+    kept = len(buffer)
+    assert 2000 < kept < 20_000
+    assert_array_equal(buffer.ids(), np.concatenate(ids)[-kept:])
+    assert_array_equal(buffer.latest()["next_obs"], images[1, -kept:])
+    assert np.isin(buffer.sample(1000).ids, buffer.ids()).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_slow_env_expires_no_row_of_a_fast_one(make_buffer):
+    frames = sr.Frames((8, 4), stack=4, axis=-1)
+    buffer = make_buffer(10_000, {"obs": frames, "next_obs": frames})
+    film = np.random.default_rng(0).integers(0, 256, (40_000, 8), np.uint8)
+    stacks = np.lib.stride_tricks.sliding_window_view(film, 4, axis=0)
+    slow = buffer.writer(1, autoreset=None)
+    for turn, start in enumerate(range(100, 36_100, 2000)):
+        slow.add(obs=stacks[turn], next_obs=stacks[turn + 1])
+        buffer.extend(obs=stacks[start : start + 2000], next_obs=stacks[start + 1 : start + 2001])
+        assert len(buffer) == min(10_000, 2001 * (turn + 1))
+
+
+def test_twins_may_be_declared_differently(make_buffer):
+    buffer = make_buffer(8, {"obs": sr.Frames(2, stack=2), "next_obs": sr.Field(2, "uint8")})
+    buffer.extend(obs=[[0, 1], [1, 2], [7, 7]], next_obs=[[1, 2], [2, 3], [7, 8]])
+    assert buffer.latest()["next_obs"].tolist() == [[1, 2], [2, 3], [7, 8]]
+    assert buffer.stats()["breaks"] == 1
