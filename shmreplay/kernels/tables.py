@@ -58,6 +58,7 @@ CONTEXT, context_at = _table(
     "agents",  # 0 if there are no flags.
     "random",  # The state of the random generator.
     "known_objects",
+    "tally",  # Where this process counts its rows.
     "written",  # How far a blocked write came.
     floats=("alpha", "eps", "priority_limit"),
 )

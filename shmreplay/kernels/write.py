@@ -165,6 +165,7 @@ def _write(
     priorities.note_highest(context, highest)
     sumtree.refresh(context, slots, touched)
     atomics.fetch_add(context.control + WORD * ADDED, added)
+    atomics.fetch_add(context.tally, added)
     if episodes:
         atomics.fetch_add(context.control + WORD * EPISODES, episodes)
         atomics.fetch_add(context.control + WORD * BREAKS, breaks)

@@ -8,6 +8,7 @@ from shmreplay.schema.leaves import Leaf
 from shmreplay.settings import Proportional
 from shmreplay.store.seats import claim_of
 from shmreplay.store.store import Store
+from shmreplay.support import activity
 from shmreplay.support.arrays import address_of, squeezed
 
 _FLOAT32_ROOM = 16_384  # Larger float64 inputs are converted by NumPy.
@@ -141,6 +142,7 @@ class KernelContext:
             truncated=self._column(schema.truncated),
             agents=max((flag.size for flag in schema.flags), default=0),
             known_objects=address_of(inputs.KNOWN_OBJECTS),
+            tally=self._keep(activity.words[activity.ROWS :]),
             priority_limit=settings.priority_limit,
         )
         if isinstance(settings.priority, Proportional):

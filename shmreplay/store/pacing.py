@@ -5,7 +5,7 @@ from collections.abc import Callable
 from shmreplay.kernels.layout import ADDED, SAMPLED
 from shmreplay.settings import RateLimit
 from shmreplay.store.store import Store
-from shmreplay.support import waiting
+from shmreplay.support import activity, waiting
 
 
 def admit_write(store: Store, limit: RateLimit) -> None:
@@ -49,6 +49,7 @@ def _wait(
 ) -> None:
     def ready() -> bool:
         store.check_open()
+        activity.beat()
         return may(store, limit)
 
     if not waiting.poll(ready, limit.timeout):
