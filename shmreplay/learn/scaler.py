@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
@@ -16,17 +17,41 @@ from shmreplay.support import nested
 from shmreplay.support.arrays import is_tensor, to_array
 from shmreplay.support.nested import nest
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 VALUES_PER_CHUNK = 2**20
+
+Values: TypeAlias = "ArrayLike | Tensor | Mapping[str, Values]"
 
 
 class Scaler:
     """Scales one field to `(x - mean) / std`; a feature whose `std` is 0 divides by 1.
 
-    For a nested field, `mean` and `std` are mappings nested like it, and entries that they leave
-    out pass through unscaled. Floats keep their dtype; integers and bools become float32.
+    `Scaler.fit(buffer)` measures both. Floats keep their dtype; integers and bools become float32.
+    A `Scaler` pickles, so it can be saved beside a policy.
+
+    Args:
+        mean: The mean of each feature, which broadcasts against the field's shape. For a nested
+            field it is a mapping nested like it; entries that it leaves out are not scaled.
+        std: The standard deviation of each feature, in the form of `mean`.
+        field: The top-level field to scale. Its `next_` field is scaled alike.
+
+    Raises:
+        ValueError: A value is not finite, a `std` is negative, or the two differ in their entries.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> with sr.ReplayBuffer(10, {"obs": sr.Field()}) as buffer:
+        ...     ids = buffer.extend(obs=[10, 30])
+        ...     scaler = sr.Scaler.fit(buffer)
+        ...     scaler(buffer.latest())["obs"].tolist()
+        [-1.0, 1.0]
+        >>> scaler.transform([40]).tolist()
+        [2.0]
     """
 
-    def __init__(self, mean: Any, std: Any, field: str = "obs") -> None:
+    def __init__(self, mean: Values, std: Values, field: str = "obs") -> None:
         if isinstance(mean, ReplayBuffer):
             raise TypeError(
                 "Scaler() takes a mean and a std. To measure a buffer, use Scaler.fit()."
@@ -44,7 +69,20 @@ class Scaler:
 
     @classmethod
     def fit(cls, buffer: ReplayBuffer, field: str = "obs") -> Scaler:
-        """Measure `field` over every stored row, in float64 and in bounded memory."""
+        """Measure a field over every stored row, in float64 and in bounded memory.
+
+        Args:
+            buffer: The rows to measure. Writers may go on meanwhile.
+            field: The name of a top-level field, which may be nested.
+
+        Returns:
+            A `Scaler` with the mean and standard deviation of each feature of that field.
+
+        Raises:
+            SchemaError: The buffer has no such field.
+            EmptyError: The buffer has no rows.
+            ValueError: The field holds a NaN or an infinity.
+        """
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(
                 f"Scaler.fit takes a buffer, got {type(buffer).__name__}. "
@@ -67,25 +105,67 @@ class Scaler:
         return cls(mean[field], std[field], field)
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> np.ndarray | dict[str, Any]:
         """The mean of each feature: a read-only float64 array, or a mapping of them."""
         return nest((path, scale.mean) for path, scale in self._scales.items())[self._field]
 
     @property
-    def std(self) -> Any:
+    def std(self) -> np.ndarray | dict[str, Any]:
         """The population standard deviation of each feature, in the form of `mean`."""
         return nest((path, scale.std) for path, scale in self._scales.items())[self._field]
 
-    def transform(self, x: Any) -> Any:
-        """Scale an array, a tensor on any device or a mapping of them, with any leading axes."""
+    @overload
+    def transform(self, x: Tensor) -> Tensor: ...
+    @overload
+    def transform(self, x: Mapping[str, Values]) -> dict[str, Any]: ...
+    @overload
+    def transform(self, x: ArrayLike) -> np.ndarray: ...
+    def transform(self, x: Values) -> Tensor | dict[str, Any] | np.ndarray:
+        """Scale values of the field, such as an observation that a policy is about to act on.
+
+        Args:
+            x: An array, a tensor on any device or a mapping of them, with any leading axes.
+
+        Returns:
+            New values of the same shape and kind; tensors stay on their device.
+
+        Raises:
+            SchemaError: `x` lacks an entry, or its last axes do not fit the statistics.
+        """
         return self._each(x, _Scale.apply)
 
-    def inverse_transform(self, x: Any) -> Any:
-        """Undo `transform`."""
+    @overload
+    def inverse_transform(self, x: Tensor) -> Tensor: ...
+    @overload
+    def inverse_transform(self, x: Mapping[str, Values]) -> dict[str, Any]: ...
+    @overload
+    def inverse_transform(self, x: ArrayLike) -> np.ndarray: ...
+    def inverse_transform(self, x: Values) -> Tensor | dict[str, Any] | np.ndarray:
+        """Undo `transform`.
+
+        Args:
+            x: Scaled values: an array, a tensor or a mapping of them, with any leading axes.
+
+        Returns:
+            New values of the same shape and kind; tensors stay on their device.
+
+        Raises:
+            SchemaError: `x` lacks an entry, or its last axes do not fit the statistics.
+        """
         return self._each(x, functools.partial(_Scale.apply, inverse=True))
 
     def __call__(self, batch: Batch) -> Batch:
-        """Return a batch with the field and its `next_` twin scaled. Padding stays zero."""
+        """Scale the field and its `next_` field in a batch. The padding of sequences stays zero.
+
+        Args:
+            batch: A batch of arrays or of tensors. It is not changed.
+
+        Returns:
+            A new batch, which shares everything else with `batch`.
+
+        Raises:
+            SchemaError: The batch has neither field, or one that does not fit the statistics.
+        """
         if not isinstance(batch, Batch):
             raise TypeError(
                 f"a Scaler is called with a Batch, got {type(batch).__name__}. "
