@@ -1,7 +1,7 @@
 """Batches as TorchRL's losses take them."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,18 +11,40 @@ from shmreplay.schema.leaves import NEXT_PREFIX, NUMERIC_ROLES
 from shmreplay.support import checks, nested
 from shmreplay.support.nested import Path
 
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
 __all__ = ["to_tensordict"]
 
 _tensordict = checks.optional_module("tensordict", "torchrl")
 _torch = checks.optional_module("torch", "torchrl")
 
 
-def to_tensordict(batch: Batch) -> Any:
-    """A `TensorDict` of batch size `[B]`, or `[B, T]` for sequences, on the batch's device.
+def to_tensordict(batch: Batch) -> "TensorDict":
+    """Give a batch the keys and shapes that TorchRL's losses read.
 
     `obs` becomes `observation`; `next_` fields, the reward and the flags go under `next`; other
-    fields keep their names. `steps` becomes `steps_to_next_obs` and `weights` `priority_weight`.
-    Observations and actions share the batch's memory.
+    fields keep their names. `steps` becomes `steps_to_next_obs`, and `weights` `priority_weight`.
+
+    Args:
+        batch: Rows or sequences, as arrays from a buffer or as tensors from a `Loader`.
+
+    Returns:
+        A `TensorDict` of batch size `[B]`, or `[B, T]` for sequences, on the batch's device.
+        Observations and actions share the batch's memory.
+
+    Raises:
+        TypeError: `batch` is not a `Batch`.
+        SchemaError: Two fields would get the same key, as `obs` and `observation` do.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> from shmreplay.integrations.torchrl import to_tensordict
+        >>> with sr.ReplayBuffer(10, {"obs": sr.Field(2), "reward": sr.Field()}) as buffer:
+        ...     row_id = buffer.add(obs=[1, 2], reward=0.5)
+        ...     data = to_tensordict(buffer.sample(3))
+        >>> data["next", "reward"].tolist()
+        [[0.5], [0.5], [0.5]]
     """
     if not isinstance(batch, Batch):
         raise TypeError(f"to_tensordict needs a Batch, got {type(batch).__name__}")
@@ -75,8 +97,12 @@ def _outcome(batch: Any) -> Iterator[tuple[Path, Any]]:
 
 def _drawing(batch: Any) -> Iterator[tuple[Path, Any]]:
     """What says how the batch was drawn."""
-    yield ("priority_weight",), _spread(batch.weights, batch.ids.shape)
-    if batch.mask is not None:
+    weights = _spread(batch.weights, batch.ids.shape)
+    if batch.mask is None:
+        yield ("priority_weight",), weights
+    else:
+        # Losses read the mask only from TorchRL 0.14 on, so padding also weighs nothing.
+        yield ("priority_weight",), weights * batch.mask
         yield ("collector", "mask"), batch.mask
         yield ("is_init",), batch.first.unsqueeze(-1)
 

@@ -104,6 +104,7 @@ def test_padding_of_sequences_adds_nothing_to_the_loss(buffer, dqn_loss):
     assert data.batch_size == (2, 3)
     assert data["is_init"].squeeze(-1).tolist() == [[True, False, False]] * 2
     assert data["collector", "mask"].tolist() == batch.mask.tolist()
+    assert data["priority_weight"].tolist() == batch.mask.astype(float).tolist()
     assert dqn_loss(data)["loss"].item() == pytest.approx(np.mean(ONE_STEP))
 
 
