@@ -4,25 +4,31 @@ An episode of T rows is T + 1 observations there. Fields that Minari has no plac
 `infos`, whose first entry belongs to the reset, and the declarations go in the metadata.
 """
 
+import functools
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmreplay.buffer import ReplayBuffer
-from shmreplay.collect.envs.spaces import field_of, fields_for
+from shmreplay.collect.envs.spaces import field_of
 from shmreplay.errors import EmptyError, SchemaError
+from shmreplay.integrations.datasets import filling, minari_steps
 from shmreplay.kernels.tables import ENDED, FIRST
 from shmreplay.memory.names import Directory
-from shmreplay.schema.fields import Field, Frames
 from shmreplay.schema.leaves import NUMERIC_ROLES, Schema
 from shmreplay.settings import Proportional, Rank
 from shmreplay.store import scan
 from shmreplay.support import checks, nested
 from shmreplay.support.nested import nest
 from shmreplay.support.warning import warn
+
+if TYPE_CHECKING:
+    from gymnasium import Env
+    from gymnasium.envs.registration import EnvSpec
+    from gymnasium.vector import VectorEnv
+    from minari import MinariDataset
 
 __all__ = ["from_minari", "to_minari"]
 
@@ -35,7 +41,7 @@ _STANDARD = {*_REQUIRED, *NUMERIC_ROLES}
 
 
 def from_minari(
-    dataset: Any,
+    dataset: "MinariDataset | str",
     fields: Mapping[str, Any] | None = None,
     *,
     capacity: int | None = None,
@@ -45,11 +51,28 @@ def from_minari(
     directory: Directory = None,
     seed: int | None = None,
 ) -> ReplayBuffer:
-    """A new buffer with the steps of a `MinariDataset`, or of the local one with this id.
+    """Read the steps of a Minari dataset into a new buffer, one episode at a time.
 
-    By default `fields` are those that `to_minari` wrote, or else those of `fields_for(dataset)`,
-    widened where a value would be rounded. Other names are looked up in the episodes' `infos`.
-    `capacity` defaults to the number of steps. The other arguments are those of `ReplayBuffer`.
+    Args:
+        dataset: A `MinariDataset`, or the id of a local one. Nothing is downloaded.
+        fields: The buffer's fields. By default they are those that `to_minari` wrote, or else the
+            six usual ones, widened where a value would be rounded. Parts of a nested observation
+            that are not declared are left out, and other names are read from `infos`.
+        capacity: By default, the number of steps. A smaller one keeps the last steps.
+        name: What other processes attach to the buffer by.
+        priority: How to prioritize draws. By default they are uniform.
+        persist: Keep the buffer after this process has closed it, until `unlink()`.
+        directory: Keep the buffer in a file there, in place of shared memory.
+        seed: Fixes the draws of the returned object.
+
+    Returns:
+        The new buffer. If an error is raised, none is left behind.
+
+    Raises:
+        FileNotFoundError: No local dataset has this id.
+        SchemaError: A value is missing or does not fit its field. The message names the episode.
+        FormatError: An episode is damaged.
+        EmptyError: The dataset has no steps.
     """
     if isinstance(dataset, str):
         dataset = _local_dataset(dataset)
@@ -58,36 +81,42 @@ def from_minari(
     if not (steps := dataset.total_steps):
         raise EmptyError(f"the dataset {dataset.id!r} has no steps to read")
     schema = _schema_of(dataset) if fields is None else Schema(fields)
-    buffer = ReplayBuffer(
-        steps if capacity is None else capacity,
-        _with_room_for_starts(schema, dataset.total_episodes / steps),
-        name=name,
-        priority=priority,
-        persist=persist,
-        directory=directory,
-        seed=seed,
-    )
-    try:
-        for episode in dataset:
-            buffer.extend(_rows(episode, schema))
+    where: dict[str, Any] = {"name": name, "persist": persist, "directory": directory}
+    with filling.new_buffer(
+        schema, steps, dataset.total_episodes, capacity, priority=priority, seed=seed, **where
+    ) as buffer:
+        for episode in minari_steps.episodes(dataset):
+            describe = functools.partial(_describe, episode.id)
+            filling.store(buffer, minari_steps.steps_of(episode, schema), describe)
             buffer.end_episode()
-        if len(buffer) < min(steps, buffer.capacity):
-            raise SchemaError(
-                f"only {len(buffer):,} of the {steps:,} steps fit, since the observations do not "
-                "overlap as stack= and axis= say. Correct those, or declare a plain Field."
-            )
-    except BaseException:
-        buffer.unlink()
-        buffer.close()
-        raise
     return buffer
 
 
-def to_minari(buffer: ReplayBuffer, dataset_id: str, env: Any = None, **options: Any) -> Any:
-    """Write the finished episodes as a new local `MinariDataset`, one at a time, and return it.
+def to_minari(
+    buffer: ReplayBuffer,
+    dataset_id: str,
+    env: "Env | VectorEnv | EnvSpec | str | None" = None,
+    **options: Any,
+) -> "MinariDataset":
+    """Write the finished episodes as a new local Minari dataset, one at a time.
 
-    The spaces are those of `env`, or `observation_space` and `action_space`, or else the widest
-    boxes that fit the fields. `options` go to `minari.create_dataset_from_buffers`.
+    Writers may go on meanwhile; a warning counts the episodes that they overwrote too soon.
+
+    Args:
+        buffer: It needs `obs`, `action`, `reward` and `next_obs`. Other fields go in `infos`.
+        dataset_id: The new dataset's id, such as `"cartpole/dqn-v0"`.
+        env: The env that was recorded, or its id or spec. Without it or the options
+            `observation_space` and `action_space`, each space is the widest `Box` that fits.
+        **options: Passed to `minari.create_dataset_from_buffers`, such as `author`.
+
+    Returns:
+        The dataset. If an error is raised, none is left behind.
+
+    Raises:
+        FileExistsError: A dataset has this id already. It is never replaced.
+        EmptyError: No finished episode is stored from its first row on.
+        SchemaError: A field is missing, or does not fit the spaces.
+        ValueError: `dataset_id` does not have Minari's form.
     """
     schema = Schema(buffer.fields)
     _check_transitions(schema)
@@ -118,7 +147,7 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, env: Any = None, **options:
     return dataset
 
 
-def _local_dataset(dataset_id: str) -> Any:
+def _local_dataset(dataset_id: str) -> "MinariDataset":
     """Minari's own error advises a `download` argument, which `from_minari` does not have."""
     folder = _minari.storage.get_dataset_path(dataset_id)
     if not (folder / "data").exists():
@@ -130,63 +159,12 @@ def _local_dataset(dataset_id: str) -> Any:
 
 
 def _schema_of(dataset: Any) -> Schema:
-    if declared := dataset.storage.metadata.get(_FIELDS_KEY):
-        return Schema.from_json(declared)
-    schema = Schema(fields_for(dataset))
-    dtypes = {leaf.path: leaf.field.dtype for leaf in schema.leaves}
-    for episode in dataset:
-        for path, values in nested.leaves(_rows(episode, schema)):
-            if path in dtypes and not _holds(dtypes[path], values):
-                dtypes[path] = np.promote_types(dtypes[path], values.dtype)
-    for leaf in schema.leaves:
-        if twin := schema.twin(leaf):
-            both = np.promote_types(dtypes[leaf.path], dtypes[twin.path])
-            dtypes[leaf.path] = dtypes[twin.path] = both
-    return Schema(nest((path, Field(field.shape, dtypes[path])) for path, field in schema.leaves))
+    declared = dataset.storage.metadata.get(_FIELDS_KEY)
+    return Schema.from_json(declared) if declared else minari_steps.usual_schema(dataset)
 
 
-def _holds(dtype: np.dtype, values: np.ndarray) -> bool:
-    if values.dtype == dtype:
-        return True
-    with np.errstate(all="ignore"):
-        return np.array_equal(values.astype(dtype), values, equal_nan=True)
-
-
-def _with_room_for_starts(schema: Schema, starts_per_row: float) -> dict[str, Any]:
-    """An episode may start with a whole stack of new frames, and they are not evenly spread."""
-
-    def roomy(field: Field) -> Field:
-        if not isinstance(field, Frames):
-            return field
-        return replace(field, spare=max(field.spare, 2 * field.stack * starts_per_row))
-
-    return nest((path, roomy(field)) for path, field in schema.leaves)
-
-
-def _rows(episode: Any, schema: Schema) -> dict[str, Any]:
-    standard = {
-        "obs": _sliced(episode.observations, np.s_[:-1]),
-        "action": episode.actions,
-        "reward": episode.rewards,
-        "next_obs": _sliced(episode.observations, np.s_[1:]),
-        "terminated": episode.terminations,
-        "done": episode.terminations,
-        "truncated": episode.truncations,
-    }
-    infos = episode.infos or {}
-    if missing := [name for name in schema.fields if name not in standard and name not in infos]:
-        raise SchemaError(
-            f"fields names {missing}, but the infos of episode {episode.id} have {list(infos)}"
-        )
-    last_steps = np.s_[-len(episode) :]  # Not every dataset has an info for the reset.
-    return {
-        name: standard[name] if name in standard else _sliced(infos[name], last_steps)
-        for name in schema.fields
-    }
-
-
-def _sliced(value: Any, steps: slice) -> Any:
-    return nested.map_leaves(lambda array: np.asarray(array)[steps], value, tuples=True)
+def _describe(episode_id: int, step: int) -> str:
+    return f"episode {episode_id}, step {step:,}"
 
 
 def _check_transitions(schema: Schema) -> None:
@@ -220,11 +198,25 @@ def _new_folder(dataset_id: str) -> Any:
 def _env_and_spaces(env: Any, schema: Schema) -> dict[str, Any]:
     if env is None:
         spaces = _widest_space(schema.fields["obs"]), _widest_space(schema.fields["action"])
-    elif hasattr(env, "single_observation_space"):  # Minari takes no vector env.
-        spaces = env.single_observation_space, env.single_action_space
-    else:
-        return {"env": env}
-    return {"observation_space": spaces[0], "action_space": spaces[1]}
+        return {"observation_space": spaces[0], "action_space": spaces[1]}
+    is_vector = hasattr(env, "single_observation_space")
+    arguments = {} if is_vector else {"env": env}  # Minari takes no vector env.
+    for argument, name in (("observation_space", "obs"), ("action_space", "action")):
+        space = getattr(env, f"single_{argument}" if is_vector else argument, None)
+        if space is not None:  # For an id or a spec, Minari makes the env.
+            arguments[argument] = _declared_part(space, schema.fields[name])
+    return arguments
+
+
+def _declared_part(space: Any, field: Any) -> Any:
+    """The space without the parts that the buffer leaves out."""
+    if not isinstance(field, Mapping) or not isinstance(space, _spaces.Dict | _spaces.Tuple):
+        return space
+    parts = minari_steps.parts_of(space)
+    kept = [(key, _declared_part(part, field[key])) for key, part in parts.items() if key in field]
+    if isinstance(space, _spaces.Tuple) and len(kept) == len(parts):
+        return _spaces.Tuple(part for _, part in kept)
+    return _spaces.Dict(kept) if kept else space
 
 
 def _widest_space(field: Any) -> Any:
