@@ -4,47 +4,85 @@ Rows have the fields of `fields_for`, so that a `Recorder` can write beside the 
 the shapes and dtypes of Stable-Baselines3 only when they are sampled.
 """
 
-import contextlib
-import os
+from __future__ import annotations
+
 import pickle
-import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.writer import Writer
 from shmreplay.collect.envs.spaces import transition_fields
-from shmreplay.memory.names import Directory, resolve
+from shmreplay.integrations.sb3_support import algorithm, pickling
+from shmreplay.memory.names import Directory
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Schema
 from shmreplay.support import checks, nested
+from shmreplay.support.arrays import to_array
 from shmreplay.support.nested import nest
-from shmreplay.support.warning import warn
+
+if TYPE_CHECKING:
+    import torch
+    from gymnasium import Space
+    from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+    from stable_baselines3.common.vec_env import VecNormalize
 
 __all__ = ["SharedReplayBuffer"]
 
 _buffers: Any = checks.optional_module("stable_baselines3.common.buffers", "sb3")
 
+algorithm.hide_warning_that_n_steps_is_ignored()
+
 
 class SharedReplayBuffer(_buffers.ReplayBuffer):
-    """A `replay_buffer_class` for DQN, SAC and TD3, whose rows are in `.buffer`.
+    """A `replay_buffer_class` for DQN, SAC and TD3, whose rows are in shared memory, in `.buffer`.
 
-    The keyword-only arguments go in `replay_buffer_kwargs`. `n_steps` above 1 needs the algorithm's
-    `gamma`. `stack` and `axis` are those of `fields_for`, `spare` that of `Frames`, and `name` and
-    `directory` those of `ReplayBuffer`.
+    It takes the place of Stable-Baselines3's `ReplayBuffer`, `DictReplayBuffer` and
+    `NStepReplayBuffer`, also in a loop of your own. An algorithm passes the arguments up to
+    `optimize_memory_usage`; the others go in its `replay_buffer_kwargs`.
+
+    Args:
+        buffer_size: How many transitions to keep, of all envs together.
+        observation_space: That of one env.
+        action_space: That of one env.
+        device: Where `sample` puts its tensors.
+        n_envs: How many envs each `add` has a step of.
+        optimize_memory_usage: Stands for `stack=1`, unless `stack` is given. It needs
+            `handle_timeout_termination=False`, and is refused from an algorithm.
+        handle_timeout_termination: Whether to bootstrap where `infos` has "TimeLimit.truncated".
+        n_steps: The most steps that a return spans. If not given, the algorithm's is used.
+        gamma: The discount within those steps. If not given, the algorithm's is used.
+        stack: How many frames an image observation stacks. Each is then stored only once.
+        axis: The axis along which they are stacked, as for `fields_for`.
+        spare: Extra room for the frames at episode starts, as a fraction of `buffer_size`.
+        name: What other processes attach to `.buffer` by.
+        directory: Keep the rows in a file there, in place of shared memory.
+
+    Raises:
+        ValueError: An argument is out of range, or `n_steps` is above 1 and no `gamma` is known.
+        SchemaError: A space cannot be stored, or an image does not split into `stack` frames.
+
+    Example:
+        >>> from stable_baselines3 import DQN
+        >>> from shmreplay.integrations.sb3 import SharedReplayBuffer
+        >>> options = {"buffer_size": 1000, "replay_buffer_class": SharedReplayBuffer}
+        >>> model = DQN("MlpPolicy", "CartPole-v1", **options).learn(20)
+        >>> len(model.replay_buffer.buffer)
+        20
     """
 
     def __init__(
         self,
         buffer_size: int,
-        observation_space: Any,
-        action_space: Any,
-        device: Any = "auto",
+        observation_space: Space,
+        action_space: Space,
+        device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
@@ -57,23 +95,25 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         name: str | None = None,
         directory: Directory = None,
     ) -> None:
-        if optimize_memory_usage:
+        owner = algorithm.calling("_setup_model")
+        if owner and owner.replay_buffer is not None:
+            owner = None  # It has its buffer; this is a second one, as for demonstrations.
+        if optimize_memory_usage and (owner or handle_timeout_termination):
             raise ValueError(
-                "optimize_memory_usage=True edits the arrays of Stable-Baselines3's own buffer. "
-                'Leave it off; replay_buffer_kwargs={"stack": 4} stores each frame once.'
+                "optimize_memory_usage=True works neither in an algorithm, which then edits its "
+                "own buffer's arrays, nor with handle_timeout_termination=True. Leave it off; "
+                'replay_buffer_kwargs={"stack": 4} stores each frame of a stack of 4 once.'
             )
-        self.n_steps = checks.integer("n_steps", n_steps, 1)
-        self.gamma: Any = None if gamma is None else checks.number("gamma", gamma, 0, 1)
-        if self.n_steps > 1 and gamma is None:
-            raise ValueError(
-                f"n_steps={n_steps} needs gamma, which the algorithm does not pass on. "
-                "Repeat its value in replay_buffer_kwargs."
-            )
-        n_envs = checks.integer("n_envs", n_envs, 1)
-        steps = max(checks.integer("buffer_size", buffer_size, 1) // n_envs, 1)
-        # The direct base would allocate arrays of its own.
-        _buffers.BaseBuffer.__init__(self, steps, observation_space, action_space, device, n_envs)
-        del self.pos, self.full  # Places in those arrays, which would stay 0 and False for ever.
+        if optimize_memory_usage and stack is None:
+            stack = 1
+        self.n_steps, self.gamma = algorithm.n_steps_and_gamma(owner, n_steps, gamma)
+        # The base classes would allocate arrays, and set `pos` and `full` as places in them.
+        self.n_envs = checks.integer("n_envs", n_envs, 1)
+        self.buffer_size = max(checks.integer("buffer_size", buffer_size, 1) // self.n_envs, 1)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape = _buffers.get_obs_shape(observation_space)
+        self.action_dim = _buffers.get_action_dim(action_space)
+        self.device = _buffers.get_device(device)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         fields = transition_fields(observation_space, action_space, (), stack, axis)
@@ -102,30 +142,97 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         return self.buffer.writer(self.n_envs, autoreset=None)
 
     def add(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict]
+        self,
+        obs: ArrayLike | Mapping[str, ArrayLike],
+        next_obs: ArrayLike | Mapping[str, ArrayLike],
+        action: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
+        infos: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None,
     ) -> None:
-        """Store one step of each env."""
-        done = np.asarray(done, bool).reshape(-1)
-        timeout = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        """Store one step of each env. Each argument has one item for each env.
+
+        Args:
+            obs: The observations that were acted on.
+            next_obs: Those that followed; where an episode ended, its final one.
+            action: The actions.
+            reward: The rewards.
+            done: Whether the episode ended.
+            infos: A dict for each env, in which "TimeLimit.truncated" marks a time-out. It is not
+                read if `handle_timeout_termination` is off.
+
+        Raises:
+            SchemaError: A value does not fit its space. Nothing is stored.
+            TypeError: `infos` is read, and is not a dict for each env.
+        """
+        timeouts = self._timeouts(infos)
         self._writer.add(
-            obs=obs,
-            action=np.reshape(action, (-1, *self.action_space.shape)),
+            obs=self._stored_parts(obs),
+            action=to_array(action).reshape(-1, *self._fields["action"].shape),
             reward=reward,
-            next_obs=next_obs,
-            terminated=done & ~timeout,
-            truncated=done & timeout,
+            next_obs=self._stored_parts(next_obs),
+            terminated=np.asarray(done, bool).reshape(-1) & ~timeouts,
+            truncated=timeouts,
         )
 
+    def _timeouts(self, infos: Any) -> np.ndarray:
+        timeouts = np.zeros(self.n_envs, bool)
+        if self.handle_timeout_termination:
+            try:
+                timeouts[:] = [info.get("TimeLimit.truncated", False) for info in infos]
+            except (AttributeError, TypeError, ValueError):
+                raise TypeError(
+                    f"infos must be a list of {self.n_envs} dicts, one for each env, got "
+                    f"{infos!r:.80}. With a Gymnasium vector env, pass its terminations as done, "
+                    "and handle_timeout_termination=False to the buffer."
+                ) from None
+        return timeouts
+
+    def _stored_parts(self, obs: Any) -> Any:
+        """An env may return more keys than its space has."""
+        if isinstance(fields := self._fields["obs"], dict) and isinstance(obs, Mapping):
+            return {key: part for key, part in obs.items() if key in fields}
+        return obs
+
     def size(self) -> int:
-        """The stored steps per env. `len(self.buffer)` counts rows."""
+        """Count the stored steps of each env. `len(self.buffer)` counts those of all.
+
+        Returns:
+            The number of rows over `n_envs`, rounded down.
+        """
         return len(self.buffer) // self.n_envs
+
+    @property
+    def full(self) -> bool:
+        """Whether `size()` has reached `buffer_size`."""
+        return self.size() == self.buffer_size
+
+    @property
+    def pos(self) -> int:
+        """The steps added for each env, modulo `buffer_size`; it is `size()` until `full`."""
+        steps = self.buffer.stats()["added"] // self.n_envs if self.full else self.size()
+        return steps % self.buffer_size
 
     def reset(self) -> None:
         """Drop all rows."""
         self.buffer.clear()
 
-    def sample(self, batch_size: int, env: Any = None) -> Any:
-        """Draw uniformly. Observations and rewards are normalised by `env`, a `VecNormalize`."""
+    def sample(
+        self, batch_size: int, env: VecNormalize | None = None
+    ) -> ReplayBufferSamples | DictReplayBufferSamples:
+        """Draw transitions uniformly.
+
+        Args:
+            batch_size: How many to draw, with replacement.
+            env: Normalises the observations and rewards, if given.
+
+        Returns:
+            Stable-Baselines3's named tuple of tensors on `device`. It has `discounts` if `n_steps`
+            is above 1.
+
+        Raises:
+            EmptyError: No row is stored.
+        """
         rows, rewards, steps = self._draw(batch_size, env)
         dones = rows["terminated"]
         if not self.handle_timeout_termination:
@@ -161,9 +268,16 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def _observations(self, obs: Any, env: Any) -> Any:
         if not isinstance(self.obs_shape, dict):
-            obs = self._normalize_obs(obs.reshape(-1, *self.obs_shape), env)
+            obs = self._normalize_obs(obs.reshape(len(obs), *self.obs_shape), env)
             return self.to_torch(obs, copy=False)
-        obs = {key: obs[key].reshape(-1, *shape) for key, shape in self.obs_shape.items()}
+        count = len(next(iter(obs.values())))
+        obs = {
+            # Only an empty space has no field.
+            key: obs[key].reshape(count, *shape)
+            if key in obs
+            else np.empty((count, *shape), self.observation_space[key].dtype)  # type: ignore[index]
+            for key, shape in self.obs_shape.items()
+        }
         obs = self._normalize_obs(obs, env)
         return {key: self.to_torch(part, copy=False) for key, part in obs.items()}
 
@@ -172,37 +286,15 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def __getstate__(self) -> tuple[dict[str, Any], np.ndarray]:
         """`save_replay_buffer` pickles this object, and a handle would pickle as a mere name."""
-        with _scratch_file(self._directory) as path:
-            self.buffer.save(path)
-            # The mapping outlives the file, and is pickled without a copy in memory.
-            checkpoint = np.asarray(np.memmap(path, mode="r"))
-        return {k: v for k, v in vars(self).items() if k not in ("buffer", "_writer")}, checkpoint
+        attributes = {k: v for k, v in vars(self).items() if k not in ("buffer", "_writer")}
+        return attributes, pickling.to_bytes(self.buffer, self._directory)
 
     def __setstate__(self, state: tuple[dict[str, Any], np.ndarray]) -> None:
         attributes, checkpoint = state
         self.__dict__.update(attributes, _seed=_seed_from_numpy())
-        options: dict[str, Any] = {"directory": self._directory, "seed": self._seed}
-        with _scratch_file(self._directory) as path:
-            checkpoint.tofile(path)
-            try:
-                self.buffer = ReplayBuffer.load(path, name=self._name, **options)
-            except FileExistsError:
-                # Unpickling takes no arguments, so an error would leave the rows out of reach.
-                self.buffer = ReplayBuffer.load(path, **options)
-                warn(
-                    f"the name {self._name!r} is taken, so the loaded buffer is named "
-                    f"{self.buffer.name!r}. To keep the name, close the other buffer first."
-                )
-
-
-@contextlib.contextmanager
-def _scratch_file(directory: Directory) -> Iterator[str]:
-    """A path beside a file-backed buffer, where there is room, or else in the temporary folder."""
-    parent = None if directory is None else resolve(directory)
-    if parent:
-        os.makedirs(parent, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        yield os.path.join(folder, "checkpoint.npz")
+        owner = algorithm.calling("load_replay_buffer")
+        self.n_steps, self.gamma = algorithm.n_steps_and_gamma(owner, self.n_steps, self.gamma)
+        self.buffer = pickling.from_bytes(checkpoint, self._name, self._directory, self._seed)
 
 
 def _with_spare(fields: dict[str, Any], spare: float) -> dict[str, Any]:

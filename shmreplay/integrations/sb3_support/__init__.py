@@ -1,0 +1,1 @@
+"""What the Stable-Baselines3 buffers are made of. Nothing here is public."""
