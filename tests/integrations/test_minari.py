@@ -277,7 +277,7 @@ def test_stacks_of_very_short_episodes_all_fit():
     episodes = [[each[:4], each[1:]] for each in frames]
     dataset = dataset_of(*episodes, space=spaces.Box(0, 255, (4, 3, 3), np.uint8))
 
-    with from_minari(dataset, sr.fields_for(dataset, stack=4)) as buffer:
+    with from_minari(dataset, sr.fields_for(dataset, stack=4, axis=0)) as buffer:
         assert_same(buffer.latest()["obs"], frames[:, :4])
 
 
@@ -288,7 +288,7 @@ def test_a_read_that_fails_leaves_no_block(tmp_path):
     where = {"directory": tmp_path / "blocks", "persist": True}
 
     with pytest.raises(sr.SchemaError, match="of the 499 steps fit"):
-        from_minari(dataset, sr.fields_for(dataset, stack=4), **where)
+        from_minari(dataset, sr.fields_for(dataset, stack=4, axis=0), **where)
     with pytest.raises(sr.SchemaError, match=r"\['speed'\], but the infos"):
         from_minari(dataset, {"speed": sr.Field()}, **where)
     assert not os.listdir(tmp_path / "blocks")
