@@ -10,6 +10,20 @@ from shmreplay import cli
 
 RECORDS = sorted((Path(__file__).parent / "fixtures").glob("interface-*.json"))
 
+# Defaults that have changed on purpose, by call and parameter: the released one, and today's.
+CHANGED_DEFAULTS = {
+    # Axis 0 cut an (84, 84, 4) stack into strips that never repeat. `None` chooses by the shape.
+    ("shmreplay.fields_for", "axis"): ("0", "None"),
+}
+
+
+def with_changed_defaults(call, parameters):
+    def default_now(name, default):
+        released, now = CHANGED_DEFAULTS.get((call, name), (default, default))
+        return now if default == released else default
+
+    return [[name, kind, default_now(name, default)] for name, kind, default in parameters]
+
 
 @pytest.fixture(params=RECORDS, ids=lambda path: path.stem)
 def released(request):
@@ -39,7 +53,8 @@ def test_every_released_name_is_there_and_takes_what_it_took(released):
         for name, old in released["names"].items():
             head, _, member = name.removeprefix(f"{module.__name__}.").partition(".")
             if name.startswith(module.__name__) and head not in ("cli", "integrations"):
-                reasons = breaks(old or [], now[name] or []) if name in now else ["it is gone"]
+                old = with_changed_defaults(name, old or [])
+                reasons = breaks(old, now[name] or []) if name in now else ["it is gone"]
                 faults |= {f"{head}.{member}": reasons} if reasons else {}
 
     assert faults == {}

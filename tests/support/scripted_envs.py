@@ -32,6 +32,17 @@ class Counter(gym.Env):
         return self._obs.copy(), float(action), over and even, over and not even, {}
 
 
+class Costly(Counter):
+    """Its info has a cost: a half more than the step's observation, and -1 after a reset."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()[0], {"cost": -1.0}
+
+    def step(self, action):
+        obs, *rest, _ = super().step(action)
+        return obs, *rest, {"cost": float(obs[0]) + 0.5}
+
+
 class Logged(gym.Wrapper):
     """Keeps the transitions that the env itself saw, beneath any vector env."""
 
@@ -45,10 +56,10 @@ class Logged(gym.Wrapper):
         return obs, info
 
     def step(self, action):
-        obs, reward, terminated, truncated, _ = result = super().step(action)
+        obs, reward, terminated, truncated, info = result = super().step(action)
         row = {"obs": self._obs, "action": np.copy(action), "next_obs": np.copy(obs)}
         row |= {"reward": reward, "terminated": terminated, "truncated": truncated}
-        self.log.append(row | {"first": self._first})
+        self.log.append(info | row | {"first": self._first})
         self._obs, self._first = row["next_obs"], False
         return result
 

@@ -1,177 +1,249 @@
 """`Recorder`: steps an env and stores its real transitions."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shmreplay.buffer import ReplayBuffer
-from shmreplay.collect.envs import snapshots
-from shmreplay.collect.envs.adapters import Outcome, adapter_for
-from shmreplay.collect.envs.pettingzoo import AgentAdapter
-from shmreplay.collect.envs.spaces import has_agents
+from shmreplay.collect.envs import snapshots, wrappers
+from shmreplay.collect.envs.adapters import adapter_for
+from shmreplay.collect.envs.adapters.base import Wanted
+from shmreplay.collect.envs.protocols import Env, Mode
+from shmreplay.collect.envs.rows import ANSWERS, Request, RowWriter
 from shmreplay.errors import SchemaError
-from shmreplay.schema.fields import Field
-from shmreplay.schema.values import ShapeError
+from shmreplay.support import checks
 
-# The fields that an env's answer fills, and the part of an `Outcome` that each holds.
-_ANSWERS = {
-    "next_obs": "next_obs",
-    "reward": "reward",
-    "terminated": "terminated",
-    "done": "terminated",
-    "truncated": "truncated",
-}
-_PRIORITY = Field()
-
-
-class _Request(NamedTuple):
-    """The half of some envs' rows that is known before they step."""
-
-    values: dict[str, Any]
-    priority: Any
+_FILLED_IN = {"obs", "action", *ANSWERS}
 
 
 class Recorder:
-    """Steps an env and stores the real transitions, in every autoreset mode.
+    """Steps an env and stores its real transitions, however the env resets.
 
-    `env` is a Gymnasium env or vector env, or a PettingZoo parallel env. Of the fields that
-    `fields_for` gives, those that the buffer declares are filled in; any other is a keyword of
-    `step`. `ids` holds the last step's ids, one per env, with -1 where no row was stored.
+    Call `reset` and `step` on the recorder in place of the env. It fills in those of `obs`,
+    `action`, `reward`, `next_obs`, `terminated` (or `done`) and `truncated` that the buffer
+    declares, and leaves out the parts of a nested observation that it does not.
+
+    Args:
+        buffer: Where the rows go. `fields_for(env)` gives fields that fit.
+        env: A single or vector env of Gymnasium (from 0.29) or gym 0.26, ALE's vector env, a
+            Stable-Baselines3 `VecEnv`, an EnvPool, a batched simulator such as Isaac Lab or
+            ManiSkill, or a PettingZoo parallel env.
+        autoreset: For an env that does not declare when it resets by itself: in the step after an
+            episode's end (`"next_step"`), in the step that ends it (`"same_step"`), or never
+            (`"disabled"`).
+        info: Fields to fill from the same keys of each step's `info`, or of its final info where
+            the env has already reset.
+
+    Raises:
+        TypeError: The env follows no convention that is known here.
+        ValueError: `autoreset` contradicts the env, or `info` names no field of the buffer.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> import shmreplay as sr
+        >>> envs = gym.make_vec("CartPole-v1", 4)
+        >>> with sr.ReplayBuffer(1_000, sr.fields_for(envs)) as buffer:
+        ...     recorder = sr.Recorder(buffer, envs)
+        ...     obs, info = recorder.reset(seed=0)
+        ...     obs, reward, terminated, truncated, info = recorder.step(envs.action_space.sample())
+        ...     len(buffer)
+        4
     """
 
-    def __init__(self, buffer: ReplayBuffer, env: Any) -> None:
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        env: Env,
+        *,
+        autoreset: Mode | None = None,
+        info: Iterable[str] = (),
+    ) -> None:
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(f"Recorder takes a buffer and then an env, got {buffer!r} first")
-        self._env = env
-        self._adapter = AgentAdapter(env) if has_agents(env) else adapter_for(env)
-        self._writer = buffer.writer(self._adapter.num_envs, autoreset=None)
-        self._fields = fields = buffer.fields
-        parts = {name: part for name, part in _ANSWERS.items() if name in fields}
-        self._answers = [(name, Outcome._fields.index(part)) for name, part in parts.items()]
-        self._extra = fields.keys() - {"obs", "action", *_ANSWERS}
-        self._stores_ends = {"terminated", "truncated"} <= set(parts.values())
-        self._obs: Any = None
-        # For envs that answer in parts: which came last, and each one's request and place in it.
-        self._env_ids: np.ndarray | None = None
-        self._waiting: dict[int, tuple[_Request, int]] = {}
-        self._sent: _Request | None = None
-        self.ids = np.full(self._adapter.num_envs, -1, np.int64)
+        checks.choice("autoreset", autoreset, *get_args(Mode), None)
+        fields = buffer.fields
+        from_info = _info_names(info, [name for name in fields if name not in _FILLED_IN])
+        self._env: Any = env
+        self._adapter = adapter_for(env, Wanted(fields, autoreset))
+        self._rows = RowWriter(buffer, env, self._adapter, from_info)
+        self._stores_action = "action" in fields
+        self._extra = fields.keys() - {*_FILLED_IN, *from_info}
+        self._has_begun = False
+        self._sent: Request | None = None
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The last step's row ids, one per env that answered, with -1 where none was stored."""
+        return self._rows.ids
 
     def reset(self, **kwargs: Any) -> Any:
-        """Return the env's `reset`, and end the open episodes of the envs that it resets."""
+        """Reset the env, and end the open episodes of the envs that this resets.
+
+        Args:
+            **kwargs: Those of the env's `reset`, such as `seed`, or `options={"reset_mask": mask}`
+                to reset only some envs. A `VecEnv` is given `seed` and `options` beforehand.
+
+        Returns:
+            What the env's `reset` returns.
+
+        Raises:
+            RuntimeError: A `send` is unanswered, or the env answers in parts and was reset before.
+            TypeError: The result follows no convention that is known here.
+        """
         if self._sent is not None:
             raise _unanswered()
-        chosen = self._adapter.before_reset(kwargs.get("options"))  # The env removes the mask.
-        result = obs, info = self._env.reset(**kwargs)
-        self._obs = snapshots.snapshot(self._adapter.after_reset(obs, info, chosen))
-        self._env_ids = self._adapter.env_ids(info)
-        self._writer.end_episode(chosen)
+        chosen = self._adapter.before_reset(kwargs)  # The env may remove a mask from its options.
+        try:
+            self._rows.is_behind = True
+            result = self._adapter.reset(kwargs)
+            self._rows.start(self._adapter.after_reset(result, chosen))
+            self._has_begun = True
+        except BaseException as error:
+            self._recover(error)
+            raise
         return result
 
-    def step(self, action: Any, *, priority: Any = None, **extra_fields: Any) -> Any:
-        """Step the env, store the transitions with `extra_fields`, and return the env's result."""
-        request = self._request(action, priority, extra_fields)
-        result = self._env.step(action)
-        self._record(request, result)
+    def step(
+        self,
+        action: Any,
+        env_id: ArrayLike | None = None,
+        *,
+        priority: ArrayLike | None = None,
+        **extra_fields: Any,
+    ) -> Any:
+        """Step the env, and store a row for each env that made a real step.
+
+        If the env raises or Ctrl-C interrupts the call, all open episodes end. You can go on; the
+        next step is not stored, since its first observation is unknown.
+
+        Args:
+            action: Passed to the env as it is.
+            env_id: For EnvPool, the envs that the action is for. By default they are all of a
+                synchronous pool, and those that answered last of an asynchronous one.
+            priority: One number, or one per env. By default, that of a new row.
+            **extra_fields: A value, or one per env, for each other field of the buffer.
+
+        Returns:
+            What the env's `step` returns. The new rows' ids are in `ids`.
+
+        Raises:
+            RuntimeError: A `reset` or `recv` is due first.
+            SchemaError: A field is missing or unknown, and the env was not stepped. Or a value
+                does not fit its field, so that this step is lost and its episodes end.
+            ReplayError: The env's results contradict its autoreset mode. The step is not stored.
+            TypeError: The result follows no convention that is known here.
+        """
+        request = self._request(action, env_id, priority, extra_fields)
+        adapter, rows = self._adapter, self._rows
+        try:
+            rows.is_behind = True
+            names = adapter.step_arguments
+            result = self._env.step(action, *names) if names else self._env.step(action)
+            rows.store(request, adapter.after_step(result))
+        except BaseException as error:
+            self._recover(error)
+            raise
         return result
 
-    def send(self, action: Any, *, priority: Any = None, **extra_fields: Any) -> None:
-        """The first half of `step`, for an env that has `send` and `recv`, as ALE's does."""
-        request = self._request(action, priority, extra_fields)
-        self._env.send(action)
-        self._sent = request
+    def send(
+        self,
+        action: Any,
+        env_id: ArrayLike | None = None,
+        *,
+        priority: ArrayLike | None = None,
+        **extra_fields: Any,
+    ) -> None:
+        """Start a step of ALE's vector env or an EnvPool, which runs until `recv`.
+
+        Args:
+            action: Passed to the env as it is.
+            env_id: For EnvPool, the envs that the action is for, as in `step`.
+            priority: One number, or one per env. By default, that of a new row.
+            **extra_fields: A value, or one per env, for each other field of the buffer.
+
+        Raises:
+            RuntimeError: A `reset` or `recv` is due first.
+            SchemaError: A field is missing or unknown. Nothing was sent.
+            TypeError: The env has no `send`.
+        """
+        if not hasattr(self._env, "send"):
+            raise TypeError(f"{type(self._env).__name__} has no send and recv; call step()")
+        request = self._request(action, env_id, priority, extra_fields)
+        try:
+            self._rows.is_behind = True
+            self._env.send(action, *self._adapter.step_arguments)
+            self._sent = request
+        except BaseException as error:
+            self._recover(error)
+            raise
 
     def recv(self) -> Any:
-        """The second half of `step`: store the transitions of the envs that answer."""
-        if self._sent is None:
+        """Finish the step that `send` started, and store the rows of the envs that answer.
+
+        Returns:
+            What the env's `recv` returns. The new rows' ids are in `ids`.
+
+        Raises:
+            RuntimeError: Nothing was sent.
+            SchemaError: A value does not fit its field, so that this step is lost.
+            ReplayError: The env's results contradict its autoreset mode.
+        """
+        if (request := self._sent) is None:
             raise RuntimeError("recv() has nothing to wait for; call send() first")
-        result = self._env.recv()
-        request, self._sent = self._sent, None
-        self._record(request, result)
+        try:
+            self._sent = None
+            result = self._env.recv()
+            self._rows.store(request, self._adapter.after_step(result))
+        except BaseException as error:
+            self._recover(error)
+            raise
         return result
 
-    def _request(self, action: Any, priority: Any, extra_fields: dict[str, Any]) -> _Request:
-        if self._obs is None:
+    def _request(
+        self, action: Any, env_id: Any, priority: Any, extra_fields: dict[str, Any]
+    ) -> Request:
+        if not self._has_begun:
             raise RuntimeError("call the recorder's reset() before its first step")
         if self._sent is not None:
             raise _unanswered()
+        if env_id is not None:
+            if "env_id" in self._extra:
+                extra_fields["env_id"] = env_id
+            elif not self._adapter.takes_env_id:
+                name = wrappers.name_of(self._env)
+                raise SchemaError(f"env_id is neither a field nor an argument of {name}'s step")
         if extra_fields.keys() != self._extra:
             raise SchemaError(
                 f"a step needs the buffer's other fields as keywords, {sorted(self._extra)}, but "
                 f"got {sorted(extra_fields)}. The env was not stepped."
             )
-        action = self._adapter.before_step(action)
+        action = self._adapter.before_step(action, env_id)
         values = snapshots.snapshot(extra_fields) if extra_fields else {}
-        if "obs" in self._fields:
-            values["obs"] = self._obs
-        if "action" in self._fields:
-            values["action"] = snapshots.snapshot(action)
-        return _Request(values, None if priority is None else snapshots.snapshot(priority))
+        if self._stores_action:
+            values["action"] = action
+        if priority is not None:
+            priority = snapshots.snapshot(priority)
+        if (asked := self._adapter.asked) is not None:
+            self._rows.waiting.put(asked, values, priority)
+        return values, priority, asked
 
-    def _record(self, request: _Request, result: tuple[Any, ...]) -> None:
-        outcome = self._adapter.after_step(*result)
-        try:
-            if outcome.was_reset is None and self._env_ids is None:
-                rows, priority = request
-                for name, part in self._answers:
-                    rows[name] = outcome[part]
-                self.ids = self._writer.add(rows, priority=priority)
-            else:
-                self._add_some(request, outcome, result[-1])
-        except BaseException as error:
-            self.ids = np.full(len(self._answering()), -1, np.int64)
-            self._writer.end_episode(self._env_ids)
-            if isinstance(error, ShapeError):
-                remedy = "If the env gave it, declare the buffer's fields with fields_for(env)."
-                raise SchemaError(f"{error} {remedy}") from None
-            raise
-        finally:
-            # The env has moved on even if its rows were refused. Waiting requests keep their obs.
-            self._obs = snapshots.renew(None if self._waiting else self._obs, outcome.obs)
-        if outcome.ended is not None and not self._stores_ends:
-            self._writer.end_episode(self._answering()[outcome.ended])
+    def _recover(self, error: BaseException) -> None:
+        if self._rows.is_behind:
+            self._sent = None
+            self._adapter.lose_track(error)
+            self._rows.lose_track()
 
-    def _answering(self) -> np.ndarray:
-        return np.arange(self._adapter.num_envs) if self._env_ids is None else self._env_ids
 
-    def _add_some(self, request: _Request, outcome: Outcome, info: Any) -> None:
-        asked, self._env_ids = self._env_ids, self._adapter.env_ids(info)
-        env_ids = self._answering()
-        count = len(env_ids)
-        real = np.ones(count, bool) if outcome.was_reset is None else ~outcome.was_reset
-        if asked is None:
-            stepped = np.flatnonzero(real)
-            groups = [(request, stepped, stepped)] if len(stepped) else []
-        else:
-            groups = self._pair_up(request, asked, real)
-        answers = {name: outcome[part] for name, part in self._answers}
-        ids = np.full(count, -1, np.int64)
-        for (values, priority), places_asked, places in groups:
-            rows = self._pick(values, count, places_asked) | self._pick(answers, count, places)
-            if priority is not None and np.size(priority) > 1:
-                priority = snapshots.pick(_PRIORITY, priority, count, places_asked, "priority")
-            ids[places] = self._writer.add(rows, priority=priority, env_ids=env_ids[places])
-        self.ids = ids
-
-    def _pair_up(
-        self, request: _Request, asked: np.ndarray, real: np.ndarray
-    ) -> list[tuple[_Request, np.ndarray, np.ndarray]]:
-        """Group the envs that answered by their request, with their places in it and the answer."""
-        self._waiting |= {env: (request, place) for place, env in enumerate(asked.tolist())}
-        groups: dict[int, tuple[_Request, list[int], list[int]]] = {}
-        for place, env in enumerate(self._answering().tolist()):
-            # An env's first answer after a reset follows no request.
-            if (waiting := self._waiting.pop(env, None)) and real[place]:
-                _, places_asked, places = groups.setdefault(id(waiting[0]), (waiting[0], [], []))
-                places_asked.append(waiting[1])
-                places.append(place)
-        return [(each, np.array(before), np.array(now)) for each, before, now in groups.values()]
-
-    def _pick(self, values: dict[str, Any], count: int, places: np.ndarray) -> dict[str, Any]:
-        return {
-            name: snapshots.pick(self._fields[name], value, count, places, name)
-            for name, value in values.items()
-        }
+def _info_names(info: Any, others: list[str]) -> tuple[str, ...]:
+    names = tuple(info) if isinstance(info, Iterable) and not isinstance(info, str) else (info,)
+    if not all(isinstance(name, str) and name in others for name in names):
+        raise SchemaError(
+            f"info={info!r} must name fields of the buffer that the recorder does not fill in "
+            f"otherwise, which are {others}. Declare a field for each key that you want."
+        )
+    return names
 
 
 def _unanswered() -> RuntimeError:

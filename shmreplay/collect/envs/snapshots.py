@@ -6,7 +6,11 @@ from typing import Any
 import numpy as np
 
 from shmreplay.errors import SchemaError
-from shmreplay.support.arrays import squeezed, to_array
+from shmreplay.support import nested
+from shmreplay.support.arrays import to_array
+from shmreplay.support.nested import Path
+
+WHOLE: list[Path] = [()]  # The paths of a field that is not nested.
 
 
 def snapshot(value: Any) -> Any:
@@ -16,42 +20,41 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, int | float | np.generic):
         return value
     if isinstance(value, Mapping):
-        return {str(key): snapshot(part) for key, part in value.items()}
-    if isinstance(value, tuple | list):
+        return nested.map_leaves(snapshot, value)
+    if isinstance(value, tuple | list):  # An array or a Tuple space: only its field can tell.
         return [snapshot(part) for part in value]
     return to_array(value).copy() if hasattr(value, "__array__") else value
 
 
-def renew(old: Any, value: Any) -> Any:
-    """A snapshot in the memory of one that is no longer needed, which the cache still holds."""
-    arrays = type(old) is type(value) is np.ndarray
-    if arrays and old.shape == value.shape and old.dtype == value.dtype:
-        old[...] = value
-        return old
-    return snapshot(value)
+def paths_of(*fields: Any) -> list[Path]:
+    """The paths of the arrays that any of these fields declares. `None` declares nothing."""
+    declared = [field for field in fields if field is not None]
+    return list(dict.fromkeys(path for field in declared for path, _ in nested.leaves(field)))
 
 
-def put(batch: Any, index: int, value: Any) -> None:
-    """Set one env's part of a snapshot."""
-    if isinstance(batch, dict):
-        for key, part in value.items():
-            put(batch[str(key)], index, part)
-    elif isinstance(batch, list):
-        for whole, part in zip(batch, value, strict=True):
-            put(whole, index, part)
-    else:
-        batch[index] = to_array(value)
-
-
-def pick(field: Any, value: Any, count: int, chosen: np.ndarray, label: str) -> Any:
-    """The chosen envs' part of a value for `count` envs. Keys are left for the writer to check."""
-    if isinstance(field, Mapping):
+def part(value: Any, path: Path) -> Any:
+    """What a field's path leads to, or `None`. It names a tuple's items and all keys as text."""
+    for name in path:
         if isinstance(value, tuple | list):
-            value = {str(index): part for index, part in enumerate(value)}
-        if not isinstance(value, Mapping) or value.keys() != field.keys():
-            return value
-        return {key: pick(field[key], value[key], count, chosen, f"{label}.{key}") for key in field}
-    array, shape = to_array(value), (count, *field.shape)
-    if array.shape != shape and squeezed(array.shape) != squeezed(shape):
-        raise SchemaError(f"{label!r} expects shape {shape} for {count} envs, got {array.shape}")
-    return array.reshape(shape)[chosen]
+            value = {str(index): item for index, item in enumerate(value)}
+        elif not hasattr(value, "keys"):
+            return None
+        elif name not in value.keys():  # noqa: SIM118
+            value = {str(key): value[key] for key in value.keys()}  # noqa: SIM118
+        value = value.get(name)
+    return value
+
+
+def declared_parts(value: Any, paths: list[Path], label: str) -> Any:
+    """A snapshot of the parts that a buffer declares. The others may be anything, such as text."""
+    if paths == WHOLE:
+        return snapshot(value)
+    parts = [(path, part(value, path)) for path in paths]
+    for path, found in parts:
+        if found is None:
+            given = [".".join((label, *each)) for each, _ in nested.leaves(value, tuples=True)]
+            raise SchemaError(
+                f"the buffer declares {'.'.join((label, *path))!r}, but the value given has only "
+                f"{given!r:.200}. Correct the name, or leave the field out."
+            )
+    return nested.nest((path, snapshot(found)) for path, found in parts)

@@ -1,95 +1,207 @@
-"""Fields from an environment's spaces."""
+"""Fields from an environment's spaces, which may be Gymnasium's or gym's."""
 
-import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from shmreplay.collect.envs import wrappers
+from shmreplay.collect.envs.protocols import HasSpaces
+from shmreplay.collect.envs.wrappers import GYMS, attribute, classes_from, own
 from shmreplay.errors import SchemaError
-from shmreplay.schema.fields import Field, Frames
-from shmreplay.support import checks
+from shmreplay.schema.fields import MAX_STACK, Field, Frames
+from shmreplay.support import checks, nested
+from shmreplay.support.nested import Path
 
 _IMAGE_AXES = 3
+_ARRAY_SPACES = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 
 
-def fields_for(env: Any, *, stack: int | None = None, axis: int = 0) -> dict[str, Any]:
-    """The fields of one transition of a Gymnasium env or vector env, or a PettingZoo parallel env.
+def fields_for(
+    env: HasSpaces, *, stack: int | None = None, axis: int | None = None
+) -> dict[str, Any]:
+    """The fields of one transition of one env, read from the env's spaces.
 
-    They are `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`. With `stack`,
-    observations of three or more axes become `Frames` that split along `axis`.
+    `Dict` and `Tuple` spaces become nested fields, the latter with the keys "0", "1", ... Empty
+    spaces are left out. The reward has the shape of the env's `reward_space`, if there is one.
+
+    Args:
+        env: Any env that a `Recorder` takes, single or batched, or a Minari data set.
+        stack: How many frames an image holds. With it, observations of three or more axes become
+            `Frames`, which store each frame once.
+        axis: The axis that the frames are stacked on. By default it is the shorter of each image's
+            first and last axis, or the first of four or more if its length is `stack`. An image
+            whose chosen axis does not split into `stack` frames then gets `stack=1`.
+
+    Returns:
+        A dict of `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`, for
+        `ReplayBuffer`. For PettingZoo, observations and actions are nested by agent, and the
+        others have an agent axis.
+
+    Raises:
+        TypeError: `env` has no spaces, or its agents take turns.
+        SchemaError: A space does not hold arrays of numbers, or an image does not split into
+            `stack` frames along the `axis` given.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> import shmreplay as sr
+        >>> fields = sr.fields_for(gym.make_vec("CartPole-v1", 8))
+        >>> fields["obs"], fields["action"]
+        (Field((4,), 'float32'), Field((), 'int64'))
     """
-    if has_agents(env):
-        return agent_fields(env, stack, axis)
-    prefix = "single_" if hasattr(env, "single_observation_space") else ""
-    try:
-        observations = getattr(env, f"{prefix}observation_space")
-        actions = getattr(env, f"{prefix}action_space")
-    except AttributeError:
-        raise TypeError(
-            f"fields_for needs an env with an observation_space and an action_space, got {env!r}"
-        ) from None
-    return transition_fields(observations, actions, (), stack, axis)
+    observations, actions = spaces_of(env)
+    agents = (len(observations),) if has_agents(env) else ()
+    return transition_fields(observations, actions, agents + reward_shape(env), stack, axis, agents)
 
 
 def transition_fields(
-    observations: Any, actions: Any, reward_shape: tuple[int, ...], stack: int | None, axis: int
+    observations: Any,
+    actions: Any,
+    reward_shape: tuple[int, ...],
+    stack: int | None,
+    axis: int | None,
+    flag_shape: tuple[int, ...] = (),
 ) -> dict[str, Any]:
-    """The six fields of a transition between two spaces; the flags are shaped like the reward."""
-    return {
+    """The six fields of a transition between two spaces, less those of an empty space."""
+    fields = {
         "obs": field_of(observations, stack, axis, label="obs"),
         "action": field_of(actions, label="action"),
         "reward": Field(reward_shape, "float32"),
         "next_obs": field_of(observations, stack, axis, label="next_obs"),
-        "terminated": Field(reward_shape, "bool"),
-        "truncated": Field(reward_shape, "bool"),
+        "terminated": Field(flag_shape, "bool"),
+        "truncated": Field(flag_shape, "bool"),
     }
+    return {name: field for name, field in fields.items() if field}
 
 
-def field_of(space: Any, stack: int | None = None, axis: int = 0, *, label: str = "a field") -> Any:
-    """A `Field`, `Frames` or nested dict for one space; a Tuple gets the keys "0", "1", ...
+def field_of(
+    space: Any, stack: int | None = None, axis: int | None = None, *, label: str = "a field"
+) -> Any:
+    """A `Field`, `Frames` or nested dict for one space, which is `{}` if the space is empty.
 
-    `label` says in errors where the space is.
+    `axis=None` chooses each image's axis. `label` says in errors where the space is.
     """
-    spaces = checks.optional_module("gymnasium.spaces", "gymnasium")
-    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space.spaces):
-        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        fields = {
-            str(key): field_of(part, stack, axis, label=f"{label}.{key}") for key, part in parts
-        }
-        if len(fields) < len(space.spaces):
-            raise SchemaError(f"{label}: the keys of {space!r} must differ as strings; rename them")
-        return fields
-    if not isinstance(
-        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    ):
+    fields = []
+    for (_, *path), part in _parts(space, (label,)):
+        where = ".".join((label, *path))
+        if not classes_from(part, *GYMS) & _ARRAY_SPACES:
+            raise SchemaError(
+                f"{where}: the {type(part).__name__} space {part!r:.200} cannot be stored; only "
+                "Box, Discrete, MultiDiscrete and MultiBinary can, alone or in a Dict or Tuple. "
+                "Wrap the env to convert or remove it, or write the fields by hand without it."
+            )
+        if 0 in part.shape:
+            continue
+        try:
+            if stack is None or len(part.shape) < _IMAGE_AXES:
+                field = Field(part.shape, part.dtype)
+            else:
+                field = _image_field(part, stack, axis)
+        except ValueError as error:
+            raise SchemaError(f"{where}: the space {part!r} cannot be stored: {error}") from None
+        fields.append((tuple(path), field))
+    return nested.nest(fields)
+
+
+def _image_field(space: Any, stack: int, axis: int | None) -> Frames:
+    shape = space.shape
+    if axis is None:
+        stack = checks.integer("stack", stack, 1, MAX_STACK)
+        colour_frames = len(shape) > _IMAGE_AXES and shape[0] == stack  # As (4, 84, 84, 3) holds.
+        axis = 0 if colour_frames or shape[0] <= shape[-1] else -1
+        if stack == 1 or shape[axis] % stack:
+            stack, axis = 1, 0
+    return Frames(shape, space.dtype, stack=stack, axis=axis)
+
+
+def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Like `nested.leaves`, for spaces: a `Tuple` is no tuple, and a `Dict` may repeat a name."""
+    kinds = classes_from(space, *GYMS)
+    if "Tuple" in kinds:
+        space = dict(enumerate(space.spaces))
+    elif "Dict" in kinds:
+        space = space.spaces
+    if not isinstance(space, Mapping):
+        yield path, space
+        return
+    if len({str(key) for key in space}) < len(space):
         raise SchemaError(
-            f"{label}: the {type(space).__name__} space {space!r} cannot be stored. Wrap the env "
-            "so that it uses Box, Discrete, MultiDiscrete or MultiBinary spaces, alone or in a "
-            "non-empty Dict or Tuple."
+            f"{'.'.join(path)}: the keys {list(space)} must differ as strings; rename them"
         )
-    try:
-        if stack is not None and len(space.shape) >= _IMAGE_AXES:
-            return Frames(space.shape, space.dtype, stack=stack, axis=axis)
-        return Field(space.shape, space.dtype)
-    except SchemaError as error:
-        raise SchemaError(f"{label}: the space {space!r} cannot be stored: {error}") from None
+    for key, part in space.items():
+        yield from _parts(part, (*path, str(key)))
+
+
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    """The observation and action space of one env. For PettingZoo, they are dicts by agent."""
+    if has_agents(env):
+        agents = agents_of(env)
+        return (
+            {agent: env.observation_space(agent) for agent in agents},
+            {agent: env.action_space(agent) for agent in agents},
+        )
+    return _single_space(env, "observation_space"), _single_space(env, "action_space")
+
+
+def _single_space(env: Any, name: str) -> Any:
+    space, single = getattr(env, name, None), attribute(env, f"single_{name}")
+    if single is None and (space is None or callable(space)):
+        raise TypeError(
+            f"fields_for needs an env with an observation_space and an action_space, got {env!r}"
+        )
+    if single is None:
+        return space
+    owners = [each for each in wrappers.layers(env) if own(each, f"single_{name}") is single]
+    batch = owners[0] if owners else env
+    if space is None or batch is env or space is getattr(batch, name, None):
+        return single
+    # A wrapper of single envs has changed the space of the whole batch, and not that of one env.
+    count = wrappers.batch_count(env)
+    return nested.nest((path, _first_of(part, count)) for path, part in _parts(space, ()))
+
+
+def _first_of(space: Any, count: int | None) -> Any:
+    if "Box" in classes_from(space, *GYMS) and space.shape[:1] == (count,):
+        return type(space)(space.low[0, ...], space.high[0, ...], space.shape[1:], space.dtype)
+    return space
+
+
+def reward_shape(env: Any) -> tuple[int, ...]:
+    """The shape of one reward of one agent, which is `()` unless there are several objectives."""
+    for layer in wrappers.layers(env):
+        if _sums_objectives(layer):
+            break
+        if (space := own(layer, "reward_space")) is not None:
+            if has_agents(env) and callable(space):
+                space = space(agents_of(env)[0])
+            shape = getattr(space, "shape", None) or ()
+            return () if shape == (1,) else tuple(shape)
+    return ()
+
+
+def _sums_objectives(layer: Any) -> bool:
+    """Whether a wrapper gives one number as its reward, and leaves `reward_space` as it was."""
+    if ours := classes_from(layer, "mo_gymnasium"):
+        return "LinearReward" in ours
+    return "RewardWrapper" in classes_from(layer, *GYMS) and own(layer, "reward_space") is None
 
 
 def has_agents(env: Any) -> bool:
-    pettingzoo = sys.modules.get("pettingzoo")
-    return bool(pettingzoo and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv))
+    return bool(classes_from(env, "pettingzoo") & {"ParallelEnv", "AECEnv"})
 
 
-def agent_fields(env: Any, stack: int | None, axis: int) -> dict[str, Any]:
-    """What `fields_for` gives for a parallel env."""
-    if not isinstance(env, checks.optional_module("pettingzoo", "pettingzoo").ParallelEnv):
+def agents_of(env: Any) -> list[Any]:
+    """The possible agents of a PettingZoo env, which must be a parallel one."""
+    if "ParallelEnv" not in classes_from(env, "pettingzoo"):
+        remedy = (
+            "Use the env's parallel_env(), or pettingzoo.utils.aec_to_parallel(env)."
+            if getattr(env, "metadata", {}).get("is_parallelizable")
+            else "Declare the fields of one move, and add the moves with buffer.writer(agents, "
+            "autoreset=None), passing the number of the agent that moved as env_ids."
+        )
         raise TypeError(
-            f"the agents of {env} take turns, but a row holds one step of all of them. Use the "
-            "env's parallel_env(), or pettingzoo.utils.aec_to_parallel(env)."
+            f"the agents of {env} take turns, but a recorded row holds one step of all. {remedy}"
         )
     agents = getattr(env, "possible_agents", None)
     if not agents:
         raise SchemaError(f"{env} must list its possible_agents, since each needs its fields")
-    by_agent = checks.optional_module("gymnasium.spaces", "pettingzoo").Dict
-    # Pairs keep their order; a dict would be sorted.
-    observations = by_agent([(agent, env.observation_space(agent)) for agent in agents])
-    actions = by_agent([(agent, env.action_space(agent)) for agent in agents])
-    return transition_fields(observations, actions, (len(agents),), stack, axis)
+    return list(agents)

@@ -165,3 +165,34 @@ def test_every_sampled_stack_is_what_the_env_returned_while_writers_wrap_the_rin
     assert len(unknown) <= 3 * len(streams)
     stats = buffer.stats()
     assert stats["added"] > 4 * capacity and stats["episodes"] >= 4 and stats["breaks"] == 0
+
+
+def test_a_lost_answer_costs_two_steps_and_an_unanswered_action_ends_the_recording(make_buffer):
+    env = breakout(1, max_num_frames_per_episode=12)
+    buffer = make_buffer(64, sr.fields_for(env, stack=4))
+    recorder = sr.Recorder(buffer, env)
+    recorder.reset(seed=0)
+
+    def step(action):
+        AtariVectorEnv.step(env, action)
+        raise KeyboardInterrupt
+
+    def send(action):
+        raise KeyboardInterrupt
+
+    for number in range(20):
+        env.step = step
+        with pytest.raises(KeyboardInterrupt):
+            recorder.step(np.array([1]))
+        del env.step
+        for later in range(number % 5):
+            obs, *_ = recorder.step(np.array([1]))
+            assert (recorder.ids == -1) == (later == 0 or is_reset_stack(obs))
+    assert assert_rows_are_real_steps(buffer)["truncated"].any()
+
+    env.send = send
+    with pytest.raises(KeyboardInterrupt):
+        recorder.step(np.array([1]))
+    for call in (lambda: recorder.step(np.array([1])), recorder.reset):
+        with pytest.raises(RuntimeError, match=r"cut short.*new env"):
+            call()

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 from mpe2 import simple_adversary_v3, simple_speaker_listener_v4
 from numpy.testing import assert_array_equal
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 import shmreplay as sr
 
@@ -49,8 +49,8 @@ class Relay(ParallelEnv):
         }
 
 
-def play(buffer, env, episodes=1):
-    recorder = sr.Recorder(buffer, env)
+def play(buffer, env, episodes=1, **options):
+    recorder = sr.Recorder(buffer, env, **options)
     for _ in range(episodes):
         recorder.reset()
         while env.agents:
@@ -126,6 +126,69 @@ def test_an_agent_that_has_not_come_yet_is_zeros_and_terminated(make_buffer):
     assert rows["next_obs"]["1"][:, 0].tolist() == [0, 12, 13] and not rows["obs"]["2"].any()
     assert rows["terminated"].tolist() == [[0, 1, 1], [0, 0, 1], [1, 1, 1]]
     assert (buffer.stats()["episodes"], buffer.stats()["breaks"]) == (1, 0)
+
+
+class Respawn(Relay):
+    """Agent "b" leaves in the second step and is back in the fourth."""
+
+    def _look(self):
+        self._spans["b"] = (0, 2) if self._time <= 2 else (4, 6)
+        return super()._look()
+
+
+def test_an_agent_that_comes_back_stays_flagged_until_the_row_in_which_it_arrives(make_buffer):
+    env = Respawn({"a": (0, 6), "b": None})
+    buffer = make_buffer(8, sr.fields_for(env))
+
+    play(buffer, env)
+
+    rows = buffer.latest()
+    assert rows["terminated"][:, 1].tolist() == [0, 1, 1, 0, 0, 1]
+    assert rows["action"]["b"].tolist() == rows["reward"][:, 1].tolist() == [4, 4, 0, 0, 4, 4]
+    assert rows["next_obs"]["b"][:, 0].tolist() == [11, 12, 12, 14, 15, 16]
+    assert (buffer.stats()["episodes"], buffer.stats()["breaks"]) == (1, 0)
+
+
+def test_info_and_several_objectives_get_an_agent_axis(make_buffer):
+    class Detailed(Relay):
+        def reward_space(self, agent):
+            return spaces.Box(0, 9, (3,))
+
+        def step(self, actions):
+            obs, reward, *flags, _ = super().step(actions)
+            info = {agent: {"cost": self._time + 0.5} for agent in reward} | {"state": self._time}
+            return obs, {agent: np.arange(3) * reward[agent] for agent in reward}, *flags, info
+
+    env = Detailed({"a": (0, 1), "b": (0, 2)})
+    buffer = make_buffer(8, sr.fields_for(env) | {"cost": sr.Field(2), "state": sr.Field()})
+
+    play(buffer, env, info=["cost", "state"])
+
+    rows = buffer.latest()
+    assert rows["cost"].tolist() == [[1.5, 1.5], [0, 2.5]] and rows["state"].tolist() == [1, 2]
+    assert rows["reward"][1].tolist() == [[0, 0, 0], [0, 4, 8]]
+    assert rows["terminated"].tolist() == [[1, 0], [1, 1]]
+
+
+def test_agents_and_parts_that_the_buffer_does_not_declare_are_left_out(make_buffer):
+    class Talking(Relay):
+        def _look(self):
+            return {key: {"x": seen, "say": "hi"} for key, seen in super()._look().items()}
+
+    buffer = make_buffer(8, {"obs": {"b": {"x": sr.Field(2)}}})
+
+    play(buffer, Talking({"a": (0, 1), "b": (0, 2)}))
+
+    assert buffer.latest()["obs"]["b"]["x"].tolist() == [[10, 10], [11, 11]]
+
+
+def test_a_turn_based_game_is_not_told_to_convert_itself():
+    class Turns(AECEnv):
+        metadata: ClassVar = {"name": "turns", "is_parallelizable": False}
+
+    with pytest.raises(TypeError, match=r"buffer\.writer") as caught:
+        sr.fields_for(Turns())
+    assert "parallel" not in str(caught.value)
 
 
 def test_episodes_end_with_the_last_agent_although_the_buffer_lacks_the_flags(make_buffer):

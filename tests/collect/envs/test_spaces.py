@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from support.scripted_envs import Mixed
+from support.convention_envs import MaskingSimulator
+from support.scripted_envs import Counter, Mixed
 
 import shmreplay as sr
 
@@ -51,7 +52,76 @@ def test_frames_split_along_the_given_axis_and_actions_never_do():
     assert fields["obs"] == sr.Frames((5, 5, 4), "float16", stack=4, axis=-1)
     assert fields["action"] == sr.Field((5, 5, 4), "float16")
     with pytest.raises(sr.SchemaError, match=r"obs.*axis=-1"):
-        sr.fields_for(env_with(image), stack=4)
+        sr.fields_for(env_with(image), stack=4, axis=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stack", "expected"),
+    [
+        ((4, 84, 84), 4, (4, 0)),
+        ((84, 84, 4), 4, (4, -1)),
+        ((9, 84, 84), 3, (3, 0)),
+        ((84, 84, 12), 4, (4, -1)),
+        ((4, 4, 4), 4, (4, 0)),
+        ((84, 84, 3), 4, (1, 0)),
+        ((3, 84, 84), 4, (1, 0)),
+        ((4, 84, 84, 3), 4, (4, 0)),
+        ((84, 84, 3, 4), 4, (4, -1)),
+    ],
+)
+def test_each_image_gets_the_axis_that_its_frames_are_stacked_on(shape, stack, expected):
+    images = spaces.Dict(a=spaces.Box(0, 255, shape, np.uint8), b=spaces.Box(0, 1, (stack, 9, 9)))
+
+    fields = sr.fields_for(env_with(images), stack=stack)["next_obs"]
+
+    assert (fields["a"].stack, fields["a"].axis) == expected
+    assert (fields["b"].stack, fields["b"].axis) == (stack, 0)
+
+
+@pytest.mark.parametrize("stack", [0, -4, 2.5, "4", 10**9])
+def test_a_stack_that_is_no_count_is_refused(stack):
+    with pytest.raises(sr.SchemaError, match="stack must be"):
+        sr.fields_for(Mixed(3), stack=stack)
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [
+        spaces.Box(0, 1, (0,)),
+        spaces.Dict(),
+        spaces.Tuple(()),
+        spaces.Dict(a=spaces.Box(0, 1, (3, 0))),
+    ],
+)
+def test_empty_spaces_are_left_out_and_the_rest_keep_their_names(empty):
+    both = spaces.Tuple((empty, spaces.Discrete(2)))
+
+    fields = sr.fields_for(env_with(both, both))
+
+    assert fields["obs"] == fields["next_obs"] == fields["action"] == {"1": sr.Field((), "int64")}
+    assert list(sr.fields_for(env_with(empty))) == ["action", "reward", "terminated", "truncated"]
+
+
+def test_the_reward_follows_the_reward_space_unless_a_wrapper_sums_it():
+    class Summed(gym.RewardWrapper):
+        def reward(self, reward):
+            return reward.sum()
+
+    env = Mixed(3)
+    env.reward_space = spaces.Box(0, 1, (3,))
+
+    fields = sr.fields_for(gym.wrappers.TimeLimit(env, 5))
+
+    assert fields["reward"] == sr.Field(3) and fields["terminated"] == sr.Field((), bool)
+    assert sr.fields_for(Summed(env))["reward"] == sr.Field()
+
+
+def test_a_wrapped_simulator_has_the_fields_of_one_env():
+    env = MaskingSimulator(2, 3, 4)
+    doubled = gym.wrappers.TransformObservation(env, None, spaces.Box(0, 1, (3, 2)))
+
+    assert sr.fields_for(gym.Wrapper(env)) == sr.fields_for(env) == sr.fields_for(Counter(1))
+    assert sr.fields_for(gym.Wrapper(doubled))["obs"] == sr.Field(2)
 
 
 @pytest.mark.parametrize(
@@ -61,9 +131,6 @@ def test_frames_split_along_the_given_axis_and_actions_never_do():
         spaces.Sequence(spaces.Discrete(2)),
         spaces.Graph(spaces.Discrete(2), None),
         spaces.OneOf([spaces.Discrete(2), spaces.MultiBinary(3)]),
-        spaces.Dict(),
-        spaces.Tuple(()),
-        spaces.Box(0, 1, (0,)),
     ],
     ids=lambda space: type(space).__name__,
 )

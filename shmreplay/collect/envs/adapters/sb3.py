@@ -1,0 +1,57 @@
+"""Stable-Baselines3's `VecEnv`, with any of its wrappers."""
+
+from typing import Any
+
+import numpy as np
+
+from shmreplay.collect.envs import wrappers
+from shmreplay.collect.envs.adapters.autoreset import AutoresetAdapter
+from shmreplay.collect.envs.adapters.base import Outcome, Start, Wanted
+from shmreplay.support.arrays import to_array
+
+
+def is_vec_env(env: Any) -> bool:
+    return all(hasattr(type(env), name) for name in ("step_wait", "env_method"))
+
+
+class VecEnvAdapter(AutoresetAdapter):
+    """It resets in the same step, gives one `done`, and keeps the rest in a list of infos."""
+
+    _final_keys = ("terminal_observation",)
+
+    def __init__(self, env: Any, wanted: Wanted) -> None:
+        super().__init__(env, wanted, env.num_envs, "same_step", "same_step")
+        self._base = wrappers.layers(env)[-1]
+
+    def before_reset(self, arguments: dict[str, Any]) -> np.ndarray | None:
+        self._require_idle_workers()
+        return None
+
+    def reset(self, arguments: dict[str, Any]) -> Any:
+        if (seed := arguments.pop("seed", None)) is not None:
+            self._env.seed(seed)
+        if (options := arguments.pop("options", None)) is not None:
+            self._env.set_options(options)
+        return self._env.reset(**arguments)
+
+    def after_reset(self, result: Any, chosen: np.ndarray | None) -> Start:
+        return super().after_reset((result, None), chosen)
+
+    def before_step(self, action: Any, env_id: Any) -> Any:
+        self._require_idle_workers()
+        return super().before_step(action, env_id)
+
+    def after_step(self, result: Any) -> Outcome:
+        if len(result) != 4:
+            raise self._unknown("step", result, "(obs, rewards, dones, infos)")
+        obs, reward, done, info = result
+        done = to_array(done).astype(bool).reshape(-1)
+        timeout = np.array([each.get("TimeLimit.truncated", False) for each in info], bool)
+        return super().after_step((obs, reward, done & ~timeout, done & timeout, list(info)))
+
+    def _require_idle_workers(self) -> None:
+        if wrappers.own(self._base, "waiting"):
+            raise RuntimeError(
+                f"a step of {self._name} was cut short, so its workers would answer each action "
+                "with the result of the one before. Make a new env and a new Recorder."
+            )

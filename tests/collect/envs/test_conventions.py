@@ -1,0 +1,230 @@
+"""Each library's way of resetting gives the rows that its envs saw."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from support import recordings
+from support.convention_envs import Batched, MaskingSimulator, OldVector, Simulator, logged
+from support.recordings import actions, assert_all_real_rows, happened, stored
+from support.scripted_envs import Counter
+
+import shmreplay as sr
+
+LENGTHS = (2, 3, (1, 4))
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def start(make_buffer):
+    return partial(recordings.start, make_buffer)
+
+
+def from_library(library, kind, **attributes):
+    """A stand-in whose class seems to come from a library."""
+    return type(kind.__name__, (kind,), {"__module__": f"{library}.envs", **attributes})
+
+
+def play(recorder, steps=12, count=3, first=1):
+    for action in torch.from_numpy(actions(steps, count, first)):
+        recorder.step(action)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, gym.Wrapper], ids=["bare", "wrapped"])
+@pytest.mark.parametrize("autoreset", [None, "same_step"])
+@pytest.mark.parametrize("kind", [Simulator, MaskingSimulator])
+@pytest.mark.parametrize("lengths", [LENGTHS, (3,)], ids=["three", "one"])
+def test_a_simulators_batch_of_final_observations_is_used(start, kind, autoreset, wrap, lengths):
+    env = kind(*lengths)
+    buffer, recorder = start(wrap(env), autoreset=autoreset)
+
+    play(recorder, count=len(lengths))
+
+    assert_all_real_rows(buffer, env.envs)
+
+
+@pytest.mark.parametrize("autoreset", [None, "same_step"])
+def test_without_final_observations_truncated_steps_are_dropped_with_one_warning(start, autoreset):
+    env = Simulator(*LENGTHS, keeps_final=False)
+    buffer, recorder = start(env, autoreset=autoreset)
+
+    with pytest.warns(UserWarning, match="truncated") as warned:
+        play(recorder)
+
+    assert len(warned) == 1 and warned[0].filename == __file__
+    assert stored(buffer) == {
+        action: (obs, action, reward, obs if terminated else after, terminated, 0, cost)
+        for action, (obs, _, reward, after, terminated, truncated, cost) in happened(
+            env.envs
+        ).items()
+        if not truncated
+    }
+    recordings.assert_windows_are_real(buffer, env.envs)
+
+
+def test_a_buffer_without_next_obs_needs_no_final_observation(start):
+    env = Simulator(*LENGTHS, keeps_final=False)
+    buffer, recorder = start(env, {"action": sr.Field(), "truncated": sr.Field()})
+
+    play(recorder)
+
+    assert len(buffer) == 36 and buffer.latest()["truncated"].any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (Simulator, {"env_ids": torch.tensor([1])}),
+        (MaskingSimulator, {"options": {"env_idx": torch.tensor([1])}}),
+    ],
+)
+def test_a_simulators_partial_reset_ends_only_those_episodes(start, kind, arguments):
+    env = kind(9, 9, 9)
+    buffer, recorder = start(env)
+    play(recorder, 2)
+
+    recorder.reset(**arguments)
+    play(recorder, 2, first=50)
+
+    assert_all_real_rows(buffer, env.envs)
+
+
+def test_isaac_lab_needs_no_proof_of_its_mode(start):
+    env = from_library("isaaclab", Simulator)(2, keeps_final=False)
+    buffer, recorder = start(env)
+
+    for _ in range(4):
+        recorder.step(torch.zeros(1, dtype=int))  # No reward, as after a next-step reset.
+
+    assert buffer.latest()["obs"]["policy"][:, 0].tolist() == [0, 1, 100, 101]
+
+
+@pytest.mark.parametrize("auto_reset", [None, False, True])
+def test_maniskill_resets_only_if_its_vector_env_is_told_to(start, auto_reset):
+    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+    kind = from_library("mani_skill", MaskingSimulator, metadata=metadata, auto_reset=auto_reset)
+    env = kind(*LENGTHS, mode="same_step" if auto_reset else "disabled")
+    buffer, recorder = start(env)
+
+    for action in torch.from_numpy(actions(8, 3)):
+        _, _, terminated, truncated, _ = recorder.step(action)
+        if not auto_reset:
+            recorder.reset(options={"env_idx": torch.nonzero(terminated | truncated)[:, 0]})
+
+    assert_all_real_rows(buffer, env.envs)
+
+
+def test_a_batch_of_one_that_a_wrapper_unpacks_is_a_single_env(start):
+    class Unpacked(gym.Wrapper):
+        observation_space = Counter.observation_space
+
+        def step(self, action):
+            *results, info = self.env.step(torch.tensor([action]))
+            return *(each[0].numpy() for each in results), {"cost": info["cost"][0]}
+
+    env = MaskingSimulator(3, mode="disabled")
+    buffer, recorder = start(Unpacked(env))
+
+    for action in range(1, 8):
+        if any(recorder.step(action)[2:4]):
+            recorder.reset()
+
+    assert_all_real_rows(buffer, env.envs)
+
+
+@pytest.mark.parametrize(
+    ("version", "kind", "mode"),
+    [("0.29.1", OldVector, "same_step"), ("1.0.0", Batched, "next_step")],
+)
+def test_an_old_vector_env_has_the_mode_of_its_library(start, monkeypatch, version, kind, mode):
+    monkeypatch.setattr(gym, "__version__", version)
+    env = type("Old", (kind, gym.vector.VectorEnv), {"metadata": {}})(*LENGTHS, mode=mode)
+    buffer, recorder = start(env)
+
+    play(recorder)
+
+    assert_all_real_rows(buffer, env.envs)
+
+
+def test_an_old_wrapper_that_counts_one_env_does_not_make_it_a_vector_env(start):
+    (env,) = logged(2)
+    env.num_envs, env.is_vector_env = 1, False
+    buffer, recorder = start(env)
+
+    for action in range(1, 5):
+        recorder.step(action)
+
+    assert stored(buffer) == happened([env])
+
+
+def test_a_single_env_that_resets_in_the_same_step_gives_its_final_observation(start):
+    class Restarting(gym.Wrapper):
+        def step(self, action):
+            obs, *rest, info = self.env.step(action)
+            if any(rest[1:]):
+                final = {"final_observation": obs, "final_info": info}
+                obs, info = self.env.reset()
+                info |= final
+            return obs, *rest, info
+
+    envs = logged((2, 3))
+    buffer, recorder = start(Restarting(envs[0]))
+
+    for action in range(1, 12):
+        recorder.step(action)
+
+    assert_all_real_rows(buffer, envs)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, gym.wrappers.vector.DictInfoToList])
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_info_is_that_of_the_step_and_never_that_of_a_reset(start, mode, wrap):
+    envs = logged(*LENGTHS)
+    env = SyncVectorEnv([lambda each=each: each for each in envs], autoreset_mode=mode)
+    buffer, recorder = start(wrap(env))
+
+    for action in actions(12, 3):
+        recorder.step(action)
+
+    assert_all_real_rows(buffer, envs)
+
+
+def test_a_reset_whose_flag_a_wrapper_has_cleared_still_ends_the_episode(start):
+    class Endless(OldVector):
+        def step(self, actions):
+            obs, reward, terminated, truncated, info = super().step(actions)
+            return obs, reward, terminated & False, truncated, info
+
+    env = Endless(2, 9)
+    buffer, recorder = start(env, autoreset="same_step")
+
+    play(recorder, 3, 2)
+
+    assert buffer.latest()["next_obs"][::2, 0].tolist() == [1, 2, 101]
+    recordings.assert_windows_are_real(buffer, env.envs)
+
+
+def test_final_observations_that_a_wrapper_has_missed_are_not_used(start):
+    env = MaskingSimulator((2, 1))
+    negated = gym.wrappers.TransformObservation(env, torch.neg, None)
+    buffer, recorder = start(negated, autoreset="same_step")
+
+    with pytest.warns(UserWarning, match="TransformObservation"):
+        play(recorder, 3, 1)
+
+    assert buffer.latest()["next_obs"][:, 0].tolist() == [-1, -1]
+
+
+def test_a_final_observation_of_another_shape_is_refused(start):
+    class Raw(MaskingSimulator):
+        def info_after_reset(self, final, cost, ended):
+            return super().info_after_reset(np.tile(final, 2), cost, ended)
+
+    buffer, recorder = start(Raw(1, 9))
+
+    with pytest.raises(sr.SchemaError, match=r"info\['final_observation'\] has the shape \(2,\)"):
+        play(recorder, 1, 2)
+    assert len(buffer) == 0
