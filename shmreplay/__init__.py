@@ -1,15 +1,8 @@
 """A replay buffer in shared memory: many collector processes write, a learner samples."""
 
-import sys
-
-if sys.platform != "linux":
-    raise ImportError(
-        f"shmreplay needs Linux's shared memory and file locks, and this is {sys.platform}. "
-        "On Windows use WSL 2; elsewhere, a Linux container."
-    )
-
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
+from shmreplay.buffer.mix import Mix
 from shmreplay.buffer.writer import Writer
 from shmreplay.collect.envs.recorder import Recorder
 from shmreplay.collect.envs.spaces import fields_for
@@ -25,9 +18,12 @@ from shmreplay.errors import (
 from shmreplay.learn.loader import Loader
 from shmreplay.learn.scaler import Scaler
 from shmreplay.learn.targets import hard_update, soft_update
+from shmreplay.sampling.options import Future, Hindsight
 from shmreplay.schema.fields import Field, Frames
 from shmreplay.settings import Proportional, Rank, RateLimit
 from shmreplay.weights import SharedWeights
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Batch",
@@ -38,7 +34,10 @@ __all__ = [
     "Field",
     "FormatError",
     "Frames",
+    "Future",
+    "Hindsight",
     "Loader",
+    "Mix",
     "Proportional",
     "Rank",
     "RateLimit",

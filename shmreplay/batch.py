@@ -1,36 +1,71 @@
 """`Batch`: what every way of reading returns."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from shmreplay.errors import SchemaError
 from shmreplay.support import checks, nested
+from shmreplay.support.arrays import is_tensor, to_array
+from shmreplay.support.text import printable
 
-# How a batch was drawn from the whole buffer: beta, the number of rows, each drawn row's mass
-# (None if uniform), and the total mass (None if the masses are chances already).
-Odds = tuple[float, int, np.ndarray | None, float | None]
+if TYPE_CHECKING:
+    import torch
+
+# In the order in which `Batch` takes them, and pickles hold them.
+ATTRIBUTES = (
+    *("weights", "discount", "steps", "mask", "first"),
+    *("future", "offset", "relabelled", "source"),
+)
+
+
+class Odds(NamedTuple):
+    """How a batch was drawn from a whole buffer."""
+
+    beta: float
+    population: int
+    masses: np.ndarray | None  # Of each drawn row; None if all are equal.
+    total: float | None  # Of all masses; None or 0 if they are chances already.
 
 
 class Batch(Mapping[str, Any]):
-    """A read-only mapping from field names to arrays that the caller owns, nested as declared.
+    """A read-only mapping from field names to arrays that you own, nested as declared.
 
-    `ids` are the rows' ids and `weights` their importance weights. `discount` and `steps` are set
-    when `gamma` was given, `mask` and `first` for sequences; otherwise they are `None`.
+    An attribute that the call did not set is `None`.
+
+    Attributes:
+        ids: The rows' ids, always a NumPy array; -1 for padding.
+        weights: Importance weights, one for each row or window.
+        discount: With `gamma`, the factor for the value of `next_obs`.
+        steps: With `gamma`, how many steps each transition spans.
+        mask: For sequences, which steps are real.
+        first: For sequences, which steps begin an episode.
+        future: With `future=`, the fields of each later row.
+        offset: With `future=`, how many steps later that row is.
+        relabelled: With `hindsight=`, which rows have a new goal.
+        source: From a `Mix`, the index of each row's buffer.
     """
 
-    __slots__ = ("_fields", "_odds", "discount", "first", "ids", "mask", "steps", "weights")
+    __slots__ = ("_fields", "_odds", "ids", *ATTRIBUTES)
 
     def __init__(
         self,
         fields: dict[str, Any],
         ids: np.ndarray,
-        odds: Odds | None,
+        odds: tuple[Any, ...] | None,  # The values of `Odds`: a plain tuple is quicker to make.
         weights: Any,
         discount: Any = None,
         steps: Any = None,
         mask: Any = None,
         first: Any = None,
+        future: Any = None,
+        offset: Any = None,
+        relabelled: Any = None,
+        source: Any = None,
     ) -> None:
         self._fields = fields
         self._odds = odds
@@ -40,9 +75,18 @@ class Batch(Mapping[str, Any]):
         self.steps = steps
         self.mask = mask
         self.first = first
+        self.future = future
+        self.offset = offset
+        self.relabelled = relabelled
+        self.source = source
 
     def __getitem__(self, name: str) -> Any:
-        return self._fields[name]
+        try:
+            return self._fields[name]
+        except KeyError:
+            if name == "ids" or name in ATTRIBUTES:
+                raise KeyError(f"{name} is not a field but an attribute: batch.{name}") from None
+            raise
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -51,27 +95,130 @@ class Batch(Mapping[str, Any]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        return f"<Batch of shape {self.ids.shape}: {', '.join(self._fields)}>"
+        return f"<Batch of shape {self.ids.shape}: {', '.join(map(printable, self._fields))}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self._fields, self.ids, self._odds, *self._extras())
+        return Batch, (self._fields, self.ids, self._odds, *_attributes(self))
 
-    def to(self, device: Any) -> "Batch":
-        """The same batch with torch tensors on `device`. `ids` stay a NumPy array."""
+    def to(self, device: torch.device | str | int) -> Batch:
+        """The same batch with torch tensors.
+
+        Args:
+            device: Where they should be. On the CPU they share the batch's memory.
+
+        Returns:
+            A new batch. Its `ids` stay a NumPy array.
+        """
         torch = checks.optional_module("torch", "torch")
 
         def move(array: Any) -> Any:
             return (torch.from_numpy(array) if isinstance(array, np.ndarray) else array).to(device)
 
-        return self._map(move)
+        return map_arrays(self, move)
 
-    def _extras(self) -> tuple[Any, ...]:
-        return self.weights, self.discount, self.steps, self.mask, self.first
+    def replace(self, /, **fields: Any) -> Batch:
+        """A batch with some top-level fields set or added.
 
-    def _map(self, function: Callable[[Any], Any]) -> "Batch":
-        """Apply `function` to every array but `ids`."""
-        extras = [None if extra is None else function(extra) for extra in self._extras()]
-        return Batch(nested.map_leaves(function, self._fields), self.ids, self._odds, *extras)
+        Args:
+            **fields: The new values, which are taken as they are.
 
-    def _replace(self, /, **fields: Any) -> "Batch":
-        return Batch(self._fields | fields, self.ids, self._odds, *self._extras())
+        Returns:
+            A new batch that shares all else with this one.
+        """
+        return Batch(self._fields | fields, self.ids, self._odds, *_attributes(self))
+
+    def take(self, index: ArrayLike | slice | torch.Tensor) -> Batch:
+        """Some of the rows or windows, with their attributes, on the batch's device.
+
+        Args:
+            index: Positions, a mask or a slice. `ids` are on the host, so a tensor on a GPU is
+                waited for; NumPy positions and CPU tensors are not.
+
+        Returns:
+            A new batch. For a slice that goes forwards, its arrays are views.
+
+        Raises:
+            IndexError: A position is out of range, or the mask has another length.
+            ValueError: `index` is none of the three.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"x": sr.Field()})
+            >>> _ = buffer.extend(x=[5, 6, 7])
+            >>> buffer.latest().take([2, 0])["x"].tolist()
+            [7.0, 5.0]
+        """
+        if isinstance(index, slice) and (index.step or 1) > 0:
+            return map_arrays(self, lambda array: array[index], self.ids[index])
+        positions = _positions(index, len(self.ids))
+        ids = self.ids[positions]  # Checks the range, which a GPU would answer with a crash.
+        positions = np.where(positions < 0, positions + len(self.ids), positions)
+        on_device: dict[Any, Any] = {}
+
+        def pick(array: Any) -> Any:
+            if not is_tensor(array):
+                return array[positions]
+            if array.device not in on_device:
+                torch = checks.optional_module("torch", "torch")
+                on_device[array.device] = torch.from_numpy(positions).to(array.device)
+            return array[on_device[array.device]]
+
+        return map_arrays(self, pick, ids)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields and each attribute that is set, for JAX, a `DataLoader` or `torch.save`.
+
+        Returns:
+            Plain nested dicts. Arrays are the batch's own; a tensor that shares its storage with
+            others is copied, so that it can be saved alone.
+
+        Raises:
+            SchemaError: A field has the name of an attribute that is set.
+        """
+        batch = map_arrays(self, _standing_alone)
+        named = zip(("ids", *ATTRIBUTES), (batch.ids, *_attributes(batch)), strict=True)
+        attributes = {name: value for name, value in named if value is not None}
+        if clashes := sorted(attributes.keys() & batch._fields.keys()):
+            raise SchemaError(
+                f"{clashes} would name both a field and an attribute of the batch. Rename the "
+                "field, or leave it out with keys=."
+            )
+        return batch._fields | attributes
+
+
+def odds_of(batch: Batch) -> Odds | None:
+    """`None` unless the batch was drawn from all the rows of one buffer."""
+    return None if batch._odds is None else Odds(*batch._odds)
+
+
+def map_arrays(batch: Batch, function: Callable[[Any], Any], ids: Any = None) -> Batch:
+    """Apply `function` to every array but `ids`. Give `ids` if it changes which rows there are."""
+    fields, *attributes = (
+        None if value is None else nested.map_leaves(function, value)
+        for value in (batch._fields, *_attributes(batch))
+    )
+    if ids is None:
+        return Batch(fields or {}, batch.ids, batch._odds, *attributes)
+    return Batch(fields or {}, ids, None, *attributes)
+
+
+def _attributes(batch: Batch) -> list[Any]:
+    return [getattr(batch, name) for name in ATTRIBUTES]
+
+
+def _positions(index: Any, count: int) -> np.ndarray:
+    if isinstance(index, slice):
+        return np.arange(count)[index]
+    array = to_array(index)
+    if array.dtype.kind == "b" and array.ndim == 1:
+        return np.arange(count)[array]
+    if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(
+            f"take() needs an array of positions, a 1-D mask or a slice, got {index!r:.80}"
+        )
+    return array.astype(np.int64)
+
+
+def _standing_alone(array: Any) -> Any:
+    shared = is_tensor(array) and array.untyped_storage().nbytes() > array.nbytes
+    return array.clone() if shared else array

@@ -1,9 +1,8 @@
 """What is fixed when a buffer is created, and stored in its block and its checkpoints."""
 
-import functools
 import math
 from dataclasses import KW_ONLY, asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,18 +20,24 @@ def _store(instance: object, **values: Any) -> None:
 
 @dataclass(frozen=True)
 class Proportional:
-    """Draw a row in proportion to `(priority + eps) ** alpha`.
+    """Prioritized experience replay (PER): draw in proportion to `(priority + eps) ** alpha`.
 
-    Weights are divided by the largest in the batch (`normalize="batch"`) or in the buffer
-    (`"buffer"`). A row added without a priority gets the largest ever given, at least 1
-    (`initial="max_seen"`), or the largest now stored (`"max_stored"`).
+    Args:
+        alpha: From 0, which draws uniformly, to 16.
+        eps: Added to every priority. With 0, a row of priority 0 is never drawn.
+        normalize: Whether weights are divided by the largest in the batch or in the buffer.
+        initial: What a row that is added without a priority gets: the largest ever given and at
+            least 1, or the largest now stored.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     alpha: float = 0.6
     _: KW_ONLY
     eps: float = 1e-6
-    normalize: str = "batch"
-    initial: str = "max_seen"
+    normalize: Literal["batch", "buffer"] = "batch"
+    initial: Literal["max_seen", "max_stored"] = "max_seen"
 
     def __post_init__(self) -> None:
         _store(
@@ -48,12 +53,19 @@ class Proportional:
 class Rank:
     """Draw a row in proportion to `rank ** -alpha`, where rank 1 has the largest priority.
 
-    A handle sorts again after `refresh_every` batches; rows that it has not ranked come first.
+    Args:
+        alpha: From 0, which draws uniformly, to 16.
+        normalize: Whether weights are divided by the largest in the batch or in the buffer.
+        refresh_every: After how many batches a thread sorts the rows again. Rows that came since
+            then rank first.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     alpha: float = 0.7
     _: KW_ONLY
-    normalize: str = "batch"
+    normalize: Literal["batch", "buffer"] = "batch"
     refresh_every: int = 1000
 
     def __post_init__(self) -> None:
@@ -70,8 +82,16 @@ class RateLimit:
     """Keep the rows sampled near `samples_per_insert` times the rows added, across processes.
 
     With `d = samples_per_insert * (added - min_size) - sampled`, a write waits while `d > slack`
-    and `len >= min_size`, and a draw waits while `d < -slack` or `len < min_size`. A wait longer
-    than `timeout` seconds raises `TimeoutError`.
+    and a draw while `d < -slack`. Writers never wait while a draw or `wait` lacks rows.
+
+    Args:
+        samples_per_insert: Rows drawn for each row added, also called the replay ratio.
+        min_size: Draws wait until this many rows are stored.
+        slack: How many draws either side may be ahead.
+        timeout: Seconds after which a wait raises `TimeoutError`, or `None` for no limit.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     samples_per_insert: float
@@ -119,7 +139,12 @@ class Settings:
         if self.priority_limit < 1:
             raise ValueError(f"{self.priority} overflows float32 at priority 1. Lower eps.")
 
-    @functools.cached_property
+    @property
+    def version(self) -> int:
+        """Of blocks and checkpoints: the oldest that can hold these settings."""
+        return 2 if any(x.is_compressed or x.field.mutable for x in self.schema.leaves) else 1
+
+    @property
     def priority_limit(self) -> float:
         """The largest priority at which a full buffer's total mass still fits in float32."""
         if not isinstance(self.priority, Proportional) or not self.priority.alpha:

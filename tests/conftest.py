@@ -1,11 +1,12 @@
 import os
 import secrets
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import shmreplay as sr
-from shmreplay import kernels
 
 settings.register_profile(
     "seeded",
@@ -18,9 +19,13 @@ settings.load_profile("seeded")
 
 
 def pytest_sessionstart(session):
-    """Compile once, so that no test's timeout pays for it and workers find a warm cache."""
-    if not session.config.option.collectonly:
-        kernels.warm_up(everything=True)
+    """Fill the cache once, so that no test's timeout pays for compiling.
+
+    Another process does it, so that tests still load each kernel as a user's first call does.
+    """
+    config = session.config
+    if not config.option.collectonly and not hasattr(config, "workerinput"):
+        subprocess.run([sys.executable, "-m", "shmreplay", "warm"], check=True, timeout=600)
 
 
 def pytest_runtest_setup(item):

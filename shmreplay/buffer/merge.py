@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from shmreplay.kernels.tables import ENDED, PADDING
 from shmreplay.sampling import rows
 from shmreplay.sampling.sampler import Sampler
 from shmreplay.schema import values
-from shmreplay.schema.leaves import Schema
 from shmreplay.store import pacing, scan
 from shmreplay.store.store import Store
 from shmreplay.support import checks
-from shmreplay.writing.appender import Appender, Streams
+from shmreplay.writing.appender import Appender
+from shmreplay.writing.streams import Streams
 
 _CHUNK_BYTES = 4 << 20
 
@@ -30,6 +31,7 @@ def extend_from(appender: Appender, source: Sampler, latest: int | None) -> None
 
     streams = Streams(appender.context, 1)
     lane_after: dict[int, int] = {}  # By the id of each source stream's last copied row.
+    free_lanes: list[int] = []
     chunk = max(1, min(scan.PIECE_ROWS, _CHUNK_BYTES // other.settings.schema.value_bytes))
     for ids, links in scan.live_rows(source.context, lowest, head, chunk):
         store.check_open()
@@ -37,7 +39,9 @@ def extend_from(appender: Appender, source: Sampler, latest: int | None) -> None
         links = links[np.searchsorted(ids, batch.ids)]
         lanes = []
         for row_id, previous in zip(batch.ids.tolist(), links["previous"].tolist(), strict=True):
-            lanes.append(lane_after.pop(previous, len(lane_after)))
+            if previous not in lane_after:
+                lane_after[previous] = free_lanes.pop() if free_lanes else len(lane_after)
+            lanes.append(lane_after.pop(previous))
             lane_after[row_id] = lanes[-1]
         if len(lane_after) > len(streams.states):
             streams.grow(store, len(lane_after))
@@ -52,18 +56,17 @@ def extend_from(appender: Appender, source: Sampler, latest: int | None) -> None
             marks=links["marks"].copy(),
             paced=False,
         )
+        # A stream's state can hold several frames, and a buffer may have had thousands of streams.
+        for row_id in batch.ids[
+            (links["next"] == PADDING) & (links["marks"] & ENDED != 0)
+        ].tolist():
+            if row_id in lane_after:
+                free_lanes.append(lane_after.pop(row_id))
+                streams.states[["started", "open"]][free_lanes[-1]] = 0, 0
 
 
 def _check_compatible(store: Store, other: Store) -> None:
     if other.token == store.token:
         raise ValueError("other is this same buffer; extend_from needs a second one")
-
-    def described(schema: Schema) -> set[str]:
-        return {f"{leaf.path} {leaf.field.dtype}{leaf.field.shape}" for leaf in schema.leaves}
-
-    ours, theirs = described(store.settings.schema), described(other.settings.schema)
-    if ours != theirs:
-        raise ValueError(
-            f"other must have the same fields as this buffer. Only here: {sorted(ours - theirs)}; "
-            f"only in other: {sorted(theirs - ours)}."
-        )
+    if differences := store.settings.schema.differences(other.settings.schema):
+        raise ValueError(f"this buffer and other must have the same fields, but {differences}")

@@ -1,45 +1,64 @@
-"""`ReplayBuffer`: the public front of a handle. The work is done in the modules that it calls."""
+"""`ReplayBuffer`: making, finding, describing, saving and closing one."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from shmreplay import checkpoint
-from shmreplay.batch import Batch
 from shmreplay.buffer import merge
+from shmreplay.buffer.changing import Changing
+from shmreplay.buffer.reading import Reading
 from shmreplay.buffer.threads import ThreadStates
-from shmreplay.buffer.writer import Writer
-from shmreplay.kernels import upkeep
 from shmreplay.memory import names
 from shmreplay.memory.names import Directory
-from shmreplay.sampling import priorities as row_priorities
-from shmreplay.sampling import rows as row_batches
-from shmreplay.sampling import sequences
-from shmreplay.sampling.plan import Allocate
+from shmreplay.schema.fields import Field
 from shmreplay.schema.leaves import Schema
 from shmreplay.settings import Proportional, Rank, RateLimit, Settings
 from shmreplay.store import pacing, scan
 from shmreplay.store.store import Store
 from shmreplay.support import checks, waiting
 from shmreplay.support.nested import nest
+from shmreplay.support.text import printable
+from shmreplay.support.warning import warn
 
 
-class ReplayBuffer:
-    """A ring of `capacity` rows in named shared memory, and this process's handle of it.
+class ReplayBuffer(Reading, Changing):
+    """A ring of transitions in named shared memory, which many processes write and read at once.
 
-    `fields` maps names to `Field`, `Frames` or nested mappings of them. Draws are uniform unless
-    `priority` is given. The name lives until this handle is closed or, with `persist=True`, until
-    `unlink()`. `directory` puts the block in a file there. `seed` fixes this handle's draws.
+    Pass this object to other processes: it pickles as its name, and survives `fork`. Threads may
+    share it. Any call raises `ClosedError` once it is closed.
 
-    A handle pickles as its name, survives `fork`, and may be used from several threads.
+    Args:
+        capacity: How many rows it holds. The oldest are overwritten.
+        fields: Maps names to `Field`, `Frames`, or nested mappings of them.
+        name: What `attach` finds it by. By default a random one.
+        priority: How rows are drawn. `None` is uniform.
+        rate_limit: Keeps writers and learners in step.
+        persist: Whether the name stays until `unlink()`. Otherwise other processes can attach
+            only until you close this object.
+        directory: Keeps it in a file there, in place of `/dev/shm`.
+        seed: Fixes the draws of this object.
+
+    Raises:
+        SchemaError: The fields cannot be stored.
+        ValueError: Another argument is out of range.
+        FileExistsError: The name is taken.
+        MemoryError: There is no room for it.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> with sr.ReplayBuffer(1000, {"obs": sr.Field(3)}) as buffer:
+        ...     _ = buffer.add(obs=[0.1, 0.2, 0.3])
+        ...     buffer.sample(32)["obs"].shape
+        (32, 3)
     """
 
     def __init__(
         self,
         capacity: int,
-        fields: Mapping[str, Any],
+        fields: Mapping[str, Field | Mapping[str, Any]],
         *,
         name: str | None = None,
         priority: Proportional | Rank | None = None,
@@ -48,7 +67,7 @@ class ReplayBuffer:
         directory: Directory = None,
         seed: int | None = None,
     ) -> None:
-        settings, seed = Settings(capacity, Schema(fields), priority, rate_limit), _checked(seed)
+        settings, seed = Settings(capacity, Schema(fields), priority, rate_limit), checks.seed(seed)
         self._open(Store.create(settings, name=name, persist=persist, directory=directory), seed)
 
     @classmethod
@@ -60,8 +79,23 @@ class ReplayBuffer:
         timeout: float | None = 0.0,
         seed: int | None = None,
     ) -> "ReplayBuffer":
-        """Open another handle of a buffer, waiting up to `timeout` seconds for its name."""
-        seed = _checked(seed)
+        """Open a buffer that exists, from any program of the same user.
+
+        Args:
+            name: The buffer's name.
+            directory: The one that it was created with.
+            timeout: Seconds to wait for it to appear, or `None` for no limit.
+            seed: Fixes the draws of the new object.
+
+        Returns:
+            Another object for the same rows.
+
+        Raises:
+            FileNotFoundError: No buffer has that name.
+            PermissionError: Its file belongs to another user, or others can change it.
+            FormatError: It is damaged, or comes from a later release.
+        """
+        seed = checks.seed(seed)
         store = Store.attach(name, directory, checks.seconds("timeout", timeout))
         return cls.__new__(cls)._open(store, seed)
 
@@ -77,8 +111,26 @@ class ReplayBuffer:
         seed: int | None = None,
         progress: bool = False,
     ) -> "ReplayBuffer":
-        """Create a buffer from a checkpoint. A smaller `capacity` keeps the newest rows."""
-        seed = _checked(seed)
+        """Create a buffer from a checkpoint, with its rows, ids, priorities and settings.
+
+        Args:
+            path: A file that `save` wrote.
+            name: As for a new buffer; the old name is not in the file.
+            capacity: In place of the saved one. A smaller one keeps the newest rows.
+            persist: As for a new buffer.
+            directory: As for a new buffer.
+            seed: As for a new buffer.
+            progress: Whether to show a bar, which needs the `progress` extra.
+
+        Returns:
+            The new buffer.
+
+        Raises:
+            FormatError: The file is damaged, or comes from a later release.
+            FileExistsError: The name is taken.
+            MemoryError: There is no room for it.
+        """
+        seed = checks.seed(seed)
         where = {"name": name, "persist": persist, "directory": directory}
         return cls.__new__(cls)._open(checkpoint.load(path, capacity, progress, where), seed)
 
@@ -99,164 +151,112 @@ class ReplayBuffer:
 
     @property
     def nbytes(self) -> int:
-        """The size of the block."""
-        return self._file.st_size
+        """The memory that the buffer takes. With compressed frames it grows as rows need it."""
+        return self._threads.nbytes()
 
     def __len__(self) -> int:
+        """How many rows are stored."""
         return self._threads.store().size()
 
     def ids(self) -> np.ndarray:
-        """The ids of the stored rows, oldest first."""
-        return scan.newest(self._threads.sampler().context)
+        """The ids of the stored rows.
+
+        Returns:
+            An int64 array, oldest first.
+        """
+        return scan.newest(self._threads.sequential_context())
 
     def stats(self) -> dict[str, Any]:
-        """Size, settings, open handles and the counters since creation, ready for JSON."""
+        """What the buffer holds, and what has happened to it since its creation.
+
+        Returns:
+            A dict that is ready for JSON: `name`, `size`, `capacity`, `nbytes` and `frame_ratio`;
+            the totals `added`, `sampled`, `episodes` and `breaks`; the open `handles` and their
+            `pids`; and `persist`, `priority` and `rate_limit`.
+        """
         return self._threads.store().stats()
 
     def wait(self, size: int, timeout: float | None = None) -> None:
-        """Block until at least `size` rows are stored, or raise `TimeoutError`."""
+        """Block until enough rows are stored. A `RateLimit` lets the writers go that far.
+
+        Args:
+            size: How many rows.
+            timeout: Seconds to wait, or `None` for no limit.
+
+        Raises:
+            TimeoutError: The time ran out.
+            ValueError: `size` is above the capacity.
+        """
         store, timeout = self._threads.store(), checks.seconds("timeout", timeout)
         size = checks.integer("size", size, 0)
         if size > store.capacity:
             raise ValueError(f"size={size:,} can never be reached: capacity is {store.capacity:,}")
-        pacing.check_reachable(store, size)
-        if not waiting.poll(lambda: len(self) >= size, timeout):
+
+        def enough() -> bool:
+            pacing.let_writers_go_on(store, lambda: size - len(self))
+            return len(self) >= size
+
+        if not waiting.poll(enough, timeout):
             raise TimeoutError(
                 f"after {timeout} s the buffer has {len(self):,} of {size:,} rows. "
                 "Check that its writers run and that Frames have enough spare, or raise timeout."
             )
 
-    def clear(self) -> None:
-        """Drop all rows, also while others write. Ids and counters go on."""
-        sampler = self._threads.sampler()
-        upkeep.clear.run(sampler.address)
-
-    def add(
-        self, row: Mapping[str, Any] | None = None, /, *, priority: Any = None, **fields: Any
-    ) -> int:
-        """Store one row, given as a mapping or as keywords, and return its id."""
-        return self._threads.appender().add(row, fields, priority)
-
-    def extend(
-        self, rows: Mapping[str, Any] | None = None, /, *, priority: Any = None, **fields: Any
-    ) -> np.ndarray:
-        """Store consecutive steps of one stream, given along a leading axis; return their ids."""
-        return self._threads.appender().extend(rows, fields, priority)
-
-    def end_episode(self) -> None:
-        """End the episode that this thread's `add` and `extend` write, as if truncated."""
-        self._threads.appender().end_episodes()
-
-    def writer(self, num_envs: int, *, autoreset: str | None) -> Writer:
-        """A `Writer` with one stream per env.
-
-        With `autoreset="next_step"`, Gymnasium's default, it drops the row that follows a flag.
-        With `None` every row is a transition.
-        """
-        return Writer(self._threads, num_envs, autoreset)
-
     def extend_from(self, other: "ReplayBuffer", latest: int | None = None) -> None:
-        """Add the rows of `other`, or its `latest` ones, with their episodes and priorities."""
+        """Add the rows of another buffer, with their episodes and priorities, under new ids.
+
+        Args:
+            other: A buffer with the same names, shapes and dtypes.
+            latest: How many of its newest rows, or `None` for all.
+
+        Raises:
+            ValueError: The fields differ, or `other` is this buffer.
+        """
         if not isinstance(other, ReplayBuffer):
             raise ValueError(
                 f"other must be a ReplayBuffer, got {type(other).__name__}; for arrays use extend()"
             )
-        merge.extend_from(self._threads.appender(), other._threads.sampler(), latest)
+        with other._threads.sampler() as sampler:
+            merge.extend_from(self._threads.appender(), sampler, latest)
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        beta: float = 0.4,
-        n_step: int = 1,
-        gamma: float | None = None,
-        replace: bool = True,
-        latest: int | None = None,
-        keys: Iterable[str] | None = None,
-    ) -> Batch:
-        """Draw rows, by priority if there is one, or uniformly from the `latest` rows.
+    def save(
+        self, path: str | os.PathLike[str], *, progress: bool = False, hold: bool = False
+    ) -> int:
+        """Write a checkpoint while the writers go on. It replaces the file only once it is whole.
 
-        `beta` is the exponent of the weights. With `gamma`, each row spans up to `n_step` steps
-        and the batch has `discount` and `steps`. `keys` names the top-level fields to fetch.
+        Args:
+            path: The file.
+            progress: Whether to show a bar, which needs the `progress` extra.
+            hold: Whether a writer waits before it overwrites a row that is not saved yet. Without
+                it fast writers can overtake the save, which then warns; if it kept less than half
+                of the rows, the old file stays as `path + ".previous"`.
+
+        Returns:
+            How many rows were saved.
+
+        Raises:
+            ReplayError: Every row was overwritten before it could be saved.
+            OSError: The file cannot be written.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"x": sr.Field()})
+            >>> _ = buffer.extend(x=[1, 2, 3])
+            >>> buffer.save("replay.npz", hold=True)
+            3
+            >>> len(sr.ReplayBuffer.load("replay.npz"))
+            3
         """
-        return row_batches.sample(
-            self._threads.sampler(), batch_size, beta, n_step, gamma, replace, latest, keys
-        )
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int | None,
-        *,
-        burn_in: int = 0,
-        by: str = "step",
-        cross_episodes: bool = False,
-        beta: float = 0.4,
-        replace: bool = True,
-        latest: int | None = None,
-        keys: Iterable[str] | None = None,
-    ) -> Batch:
-        """Draw windows of shape `(batch_size, burn_in + length, ...)`, padded with zeros.
-
-        Column `burn_in` is the anchor. With `by="step"` anchors are drawn like rows. With
-        `by="episode"` finished episodes are equally likely, and `length=None` gives them whole.
-        """
-        sampler = self._threads.sampler()
-        return sequences.sample(
-            sampler, batch_size, length, burn_in, by, cross_episodes, beta, replace, latest, keys
-        )
-
-    def sample_starts(
-        self, batch_size: int | None = None, *, keys: Iterable[str] | None = None
-    ) -> Batch:
-        """Draw first rows of episodes uniformly, or return them all."""
-        return row_batches.starts(self._threads.sampler(), batch_size, keys)
-
-    def get(
-        self,
-        ids: Any,
-        *,
-        n_step: int = 1,
-        gamma: float | None = None,
-        keys: Iterable[str] | None = None,
-    ) -> Batch:
-        """The rows with these ids, in this order. Raises `KeyError` for one that is gone."""
-        return row_batches.get(self._threads.sampler(), ids, n_step, gamma, keys)
-
-    def latest(self, n: int | None = None, *, keys: Iterable[str] | None = None) -> Batch:
-        """The newest `n` rows, or all, oldest first."""
-        return row_batches.latest(self._threads.sampler(), n, keys)
-
-    def epoch(
-        self,
-        batch_size: int,
-        *,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        keys: Iterable[str] | None = None,
-    ) -> Iterator[Batch]:
-        """Iterate once over the rows stored now. Those that go before their turn are skipped."""
-        return row_batches.epoch(self._threads.sampler, batch_size, shuffle, drop_last, keys)
-
-    def update_priorities(self, ids: Any, priorities: Any) -> int:
-        """Set priorities and return how many were applied; -1 and rows now gone are skipped."""
-        return row_priorities.update(self._threads.sampler(), ids, priorities)
-
-    def priorities(self, ids: Any) -> np.ndarray:
-        """The priorities of these rows as float32, with NaN for those that are gone."""
-        return row_priorities.read(self._threads.sampler(), ids)
-
-    def save(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
-        """Write a checkpoint that replaces `path` atomically. Writers go on meanwhile."""
-        checkpoint.save(self._threads.sampler().context, path, progress)
+        context = self._threads.sequential_context()
+        return checkpoint.save(context, path, progress, checks.flag("hold", hold))
 
     def close(self) -> None:
-        """Let go of the handle. Closing the creating one removes the name, unless it persists."""
+        """Let go of the buffer. If this object created it without `persist`, the name goes too."""
         self._threads.close()
 
     def unlink(self) -> None:
-        """Remove the name. Open handles keep working, and the memory goes with the last."""
-        names.unlink_if_same(self._path, self._file)
+        """Remove the name. The memory goes when the last process has closed the buffer."""
+        names.unlink_if_token(self._path, self._file, self._token)
 
     def __enter__(self) -> "ReplayBuffer":
         return self
@@ -265,10 +265,10 @@ class ReplayBuffer:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (type(self), self._name, self._threads.store().block.directory)
+        return _attach, (type(self), self._name, self._threads.store().block.directory, self._token)
 
     def __repr__(self) -> str:
-        fields = ", ".join(self._settings.schema.fields)
+        fields = ", ".join(map(printable, self._settings.schema.fields))
         return f"<ReplayBuffer {self._name!r} of capacity {self.capacity:,}: {fields}>"
 
     def _open(self, store: Store, seed: int | None, seated: bool = True) -> "ReplayBuffer":
@@ -277,19 +277,20 @@ class ReplayBuffer:
         self._threads = ThreadStates(store, seed, seated)
         return self
 
-    @classmethod
-    def _observe(cls, name: str, directory: Directory = None) -> "ReplayBuffer":
-        """A handle without a seat, which no counter shows. It must neither write nor draw."""
-        return cls.__new__(cls)._open(Store.attach(name, directory), None, seated=False)
 
-    def _gather_into(self, allocate: Allocate) -> None:
-        """Have this thread's batches gathered into the uint8 arrays that `allocate` gives."""
-        self._threads.sampler().allocate = allocate
-
-
-def _attach(kind: type[ReplayBuffer], name: str, directory: str) -> ReplayBuffer:
-    return kind.attach(name, directory=directory)
-
-
-def _checked(seed: int | None) -> int | None:
-    return None if seed is None else checks.integer("seed", seed, 0)
+def _attach(
+    kind: type[ReplayBuffer], name: str, directory: str, token: str | None = None
+) -> ReplayBuffer:
+    """Pickles of release 0.1.0 have no token."""
+    try:
+        buffer = kind.attach(name, directory=directory)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"{error} A pickle of a buffer holds only its name: to keep the rows, use save()."
+        ) from None
+    if token not in (None, buffer._token):
+        warn(
+            f"the buffer that was pickled as {name!r} is gone, and this is a later one of that "
+            "name. A pickle holds only the name: to keep the rows, use save()."
+        )
+    return buffer

@@ -1,14 +1,15 @@
-"""The life of one handle: its seat, each thread's own state, forks and closing."""
+"""What one `ReplayBuffer` object keeps for each thread, through forks and until it is closed."""
 
-import os
 import threading
 import weakref
 
-import numpy as np
-
+from shmreplay.kernels import write
+from shmreplay.sampling.dice import Seeds
 from shmreplay.sampling.sampler import Sampler
+from shmreplay.store import recovery
 from shmreplay.store.context import KernelContext
 from shmreplay.store.store import Store, closed_error
+from shmreplay.support.forks import register_at_fork
 from shmreplay.writing.appender import Appender
 
 
@@ -24,7 +25,7 @@ class ThreadStates:
         self._seated = seated
         self._close_store = weakref.finalize(self, store.close)
         self._begin(seed)
-        _handles.add(self)
+        _all_open.add(self)
         try:
             self.store()
         except BaseException:
@@ -39,47 +40,70 @@ class ThreadStates:
             self._sit(store)
         return store
 
+    def nbytes(self) -> int:
+        """Also after `close`."""
+        return self._store.block.nbytes if self._store else self._last_nbytes
+
+    def context(self) -> KernelContext:
+        """For calls that jump from row to row."""
+        local = self.local
+        try:
+            return local.context
+        except AttributeError:
+            pass
+        local.context = KernelContext(self.store(), scattered=True)
+        return local.context
+
+    def sequential_context(self) -> KernelContext:
+        """For calls that go through rows in order."""
+        store = self.store()
+        return self.context() if store.block.in_memory else KernelContext(store)
+
     def appender(self) -> Appender:
         local = self.local
         try:
             return local.appender
         except AttributeError:
             pass
-        local.appender = Appender(KernelContext(self.store()))
+        local.appender = Appender(self.sequential_context())
         return local.appender
 
-    def sampler(self) -> Sampler:
+    def idle_samplers(self) -> list[Sampler]:
+        """A call pops one and puts it back, so a signal handler's call never gets one in use."""
         local = self.local
         try:
-            return local.sampler
+            samplers = local.samplers
         except AttributeError:
-            pass
-        context = KernelContext(self.store())
-        with self._lock:
-            (seed,) = self._seeds.spawn(1)
-        local.sampler = Sampler(context, np.random.default_rng(seed))
-        return local.sampler
+            samplers = local.samplers = []
+        if not samplers:
+            samplers.append(Sampler(self.context(), self._seeds))
+        return samplers
+
+    def sampler(self) -> "_Loan":
+        return _Loan(self.idle_samplers())
 
     def close(self) -> None:
-        self._store = None
-        self.local = threading.local()
-        self._close_store()
+        """The store goes last, so that a call that was interrupted can be made again."""
+        if store := self._store:
+            self._last_nbytes = store.block.nbytes
+            store.close()
+        self._close_store.detach()
+        self._store, self.local = None, threading.local()
 
     def _begin(self, seed: int | None) -> None:
         self.local = threading.local()
         self.era = object()
-        self._seeds = np.random.SeedSequence(seed)
-        self._lock = threading.RLock()
+        self._seeds = Seeds(seed)
+        self._sitting = threading.RLock()
         self._has_seat = False
 
     def _sit(self, store: Store) -> None:
-        with self._lock:
+        with self._sitting:
             seats = store.seats
             if not self._has_seat:
-                if seats.own is not None or seats.take():  # Taken already if interrupted below.
-                    assert seats.own is not None
-                    context = KernelContext(store)
-                    seats.mend(context.address, seats.own)
+                seat = seats.take() if seats.own is None else seats.own  # After an interruption.
+                if seats.busy()[seat]:  # Its last owner died in a call, and no other was free.
+                    recovery.repair(KernelContext(store), seat, dead=True)
                 self._has_seat = True
 
     def _restart_in_child(self) -> None:
@@ -89,10 +113,30 @@ class ThreadStates:
             self._store.seats.start_unseated()
 
 
+class _Loan:
+    def __init__(self, samplers: list[Sampler]) -> None:
+        self._samplers = samplers
+
+    def __enter__(self) -> Sampler:
+        self._sampler = self._samplers.pop()
+        return self._sampler
+
+    def __exit__(self, *exception: object) -> None:
+        self._samplers.append(self._sampler)
+
+
+def warm_up_writing() -> None:
+    """Compile what writers of this process's buffers need, so that many workers need not each."""
+    write.write_rows.run, write.end_episodes.run  # noqa: B018
+    for states in list(_all_open):
+        if store := states._store:
+            KernelContext(store).rings.link_writing()
+
+
 def _after_fork_in_child() -> None:
-    for handle in list(_handles):
-        handle._restart_in_child()
+    for states in list(_all_open):
+        states._restart_in_child()
 
 
-_handles: "weakref.WeakSet[ThreadStates]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork_in_child)
+_all_open: "weakref.WeakSet[ThreadStates]" = weakref.WeakSet()
+register_at_fork(after_in_child=_after_fork_in_child)

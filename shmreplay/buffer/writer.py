@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shmreplay.buffer.threads import ThreadStates
 from shmreplay.schema import values
+from shmreplay.schema.values import Value
+from shmreplay.store import doubts
 from shmreplay.support import checks
 from shmreplay.support.arrays import INT64, NO_INTS
-from shmreplay.writing.appender import Appender, Streams
+from shmreplay.writing.appender import Appender
+from shmreplay.writing.streams import Streams
 
 MAX_ENVS = 2**20
 
@@ -17,32 +21,47 @@ MAX_ENVS = 2**20
 class Writer:
     """Writes one step of many envs at a time. Make one with `buffer.writer(...)`."""
 
-    def __init__(self, handle: ThreadStates, num_envs: int, autoreset: str | None) -> None:
+    def __init__(self, threads: ThreadStates, num_envs: int, autoreset: str | None) -> None:
         self._count = checks.integer("num_envs", num_envs, 1, MAX_ENVS)
         checks.choice("autoreset", autoreset, "next_step", None)
-        appender = handle.appender()
-        if autoreset and not appender.context.store.settings.schema.flags:
+        appender = threads.appender()
+        store = appender.context.store
+        if autoreset and not store.settings.schema.flags:
             raise ValueError(
                 "autoreset='next_step' drops the row after a flag, but the buffer has no "
                 "'terminated', 'done' or 'truncated' field. Declare one, or pass autoreset=None."
             )
-        self._threads = handle
-        self._era = handle.era
+        if autoreset:
+            doubts.check_flags(store)
+        self._threads = threads
+        self._era = threads.era
         self._streams = Streams(appender.context, self._count, autoreset is not None)
 
     def add(
         self,
-        rows: Mapping[str, Any] | None = None,
+        rows: Mapping[str, Value] | None = None,
         /,
         *,
-        priority: Any = None,
-        env_ids: Any = None,
-        **fields: Any,
+        priority: ArrayLike | None = None,
+        env_ids: ArrayLike | None = None,
+        **fields: Value,
     ) -> np.ndarray:
-        """Store one step of each env, or of those in `env_ids`, and return the rows' ids.
+        """Store one step of each env, or of some.
 
-        With `autoreset="next_step"` an env's row that follows a flag is dropped, and its id is -1.
-        `priority` is one number, or one per row.
+        Args:
+            rows: The values by field, each with a leading axis for the envs.
+            priority: One number, or one for each row. By default the largest so far.
+            env_ids: Which envs the rows are from, if not all in order.
+            **fields: The values as keywords, beside or in place of `rows`.
+
+        Returns:
+            The rows' ids. With `autoreset="next_step"`, an env's row that follows a flag is dropped
+            and has -1.
+
+        Raises:
+            SchemaError: A key, shape or value does not fit its field. No row is stored.
+            ValueError: `priority` or `env_ids` is out of range.
+            TimeoutError: A `RateLimit` ran out of time.
         """
         appender = self._threads.appender()
         streams = self._streams if self._era is self._threads.era else self._start_over(appender)
@@ -57,8 +76,15 @@ class Writer:
         )
         return ids
 
-    def end_episode(self, env_ids: Any = None) -> None:
-        """End the open episode of each env, or of those in `env_ids`, as if truncated."""
+    def end_episode(self, env_ids: ArrayLike | None = None) -> None:
+        """End the open episode of each env, or of those in `env_ids`, as if truncated.
+
+        Args:
+            env_ids: Which envs, if not all.
+
+        Raises:
+            ValueError: `env_ids` is out of range.
+        """
         appender = self._threads.appender()
         streams = self._streams if self._era is self._threads.era else self._start_over(appender)
         appender.end_episodes(streams, None if env_ids is None else self._lanes(env_ids))

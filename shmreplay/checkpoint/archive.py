@@ -11,15 +11,16 @@ import stat
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, cast
 
 import numpy as np
 
 from shmreplay.errors import FormatError
 from shmreplay.memory import files
+from shmreplay.memory.system import OpenFile, open_file, require_linux
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
 
 _UNSET = b"0" * 8
 _TRAILER = re.compile(rb"shmreplay checkpoint (\d{1,9}) crc32 ([0-9a-f]{8})\Z")
@@ -32,17 +33,18 @@ _ZIP_ERRORS = (zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError,
 class _ChecksummedFile:
     """It cannot seek, so `zipfile` never goes back over bytes that are already summed."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, file: OpenFile) -> None:
+        self._file = file
         self.nbytes = self.checksum = 0
-        # An interrupted member writes on when it is collected, and by then the descriptor's
-        # number may be another file's.
-        self.detached = False
 
     def write(self, data: bytes) -> int:
         rest = memoryview(data)
-        while rest and not self.detached:
-            rest = rest[os.write(self._descriptor, rest) :]
+        # An interrupted member writes on when it is collected, and by then the file is closed.
+        with contextlib.suppress(ValueError):
+            while rest:
+                rest = rest[os.write(self._file.fileno(), rest) :]
+            if len(data) > _READ_BYTES:  # The disk works while we sum, and fetch the next member.
+                files.start_writing(self._file)
         self.checksum = zlib.crc32(data, self.checksum)
         self.nbytes += len(data)
         return len(data)
@@ -59,7 +61,7 @@ class _Zip(zipfile.ZipFile):
         """An unfinished archive is dropped, not closed."""
 
 
-def _checked_target(given: str) -> str:
+def checked_target(given: str) -> str:
     path = os.path.realpath(os.path.expanduser(given))
     if given.endswith(os.sep) or os.path.isdir(path):
         raise IsADirectoryError(f"{given} names a folder. Give the checkpoint a file's name.")
@@ -70,29 +72,31 @@ def _checked_target(given: str) -> str:
     return path
 
 
-@contextlib.contextmanager
-def writing(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.ndarray], None]]:
-    """Yield a function that adds a member. `path` is replaced only if the block ends well."""
-    path = _checked_target(os.fsdecode(path))
-    with files.unnamed(os.path.dirname(path), 0o666) as descriptor:
-        file = _ChecksummedFile(descriptor)
+class Draft:
+    """A checkpoint being written. Until `finish`, the file has no name."""
 
-        def add(name: str, array: np.ndarray) -> None:
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                version = (2, 0) if array.dtype.names else (1, 0)  # 2 has room for many fields.
-                np.lib.format.write_array(member, array, version, allow_pickle=False)
+    def __init__(self, file: OpenFile, version: int) -> None:
+        self._file = file
+        self._summed = _ChecksummedFile(file)
+        self._zip = _Zip(cast(IO[bytes], self._summed), "w")
+        self._zip.comment = b"shmreplay checkpoint %d crc32 %s" % (version, _UNSET)
 
-        try:
-            archive = _Zip(cast(IO[bytes], file), "w")
-            archive.comment = b"shmreplay checkpoint %d crc32 %s" % (FORMAT_VERSION, _UNSET)
-            yield add
-            archive.close()
-        finally:
-            file.detached = True
-        os.pwrite(descriptor, b"%08x" % file.checksum, file.nbytes - len(_UNSET))
+    def add(self, name: str, array: np.ndarray) -> None:
+        """Add a contiguous array."""
+        describe = np.lib.format.write_array_header_1_0
+        if array.dtype.names:  # The later header has room for many fields.
+            describe = np.lib.format.write_array_header_2_0
+        with self._zip.open(f"{name}.npy", "w", force_zip64=True) as member:
+            describe(member, np.lib.format.header_data_from_array_1_0(array))
+            member.write(array.view(np.uint8).data)
+
+    def finish(self, path: str, keep_as: str | None) -> None:
+        self._zip.close()
+        descriptor, end = self._file.fileno(), self._summed.nbytes
+        os.pwrite(descriptor, b"%08x" % self._summed.checksum, end - len(_UNSET))
         with contextlib.suppress(OSError):
             os.fchmod(descriptor, stat.S_IMODE(os.stat(path).st_mode))
-        files.replace(descriptor, path)
+        files.replace(self._file, path, keep_as)
 
 
 class Archive:
@@ -140,10 +144,11 @@ class Archive:
                 f"{self.path} is cut short, or is not a shmreplay checkpoint. "
                 "Load a whole file that save() wrote."
             )
-        if int(trailer[1]) != FORMAT_VERSION:
+        self.version = int(trailer[1])
+        if self.version not in FORMAT_VERSIONS:
             raise FormatError(
-                f"{self.path} has format version {int(trailer[1])} and this release reads "
-                f"version {FORMAT_VERSION}. Upgrade shmreplay."
+                f"{self.path} has format version {self.version} and this release reads "
+                f"versions up to {FORMAT_VERSIONS[-1]}. Upgrade shmreplay."
             )
         if verify:
             file.seek(0)
@@ -156,9 +161,15 @@ class Archive:
 
 @contextlib.contextmanager
 def reading(path: str | os.PathLike[str], verify: bool = True) -> Iterator[Archive]:
-    path = os.path.expanduser(path)
+    require_linux()
+    path = os.path.expanduser(os.fsdecode(path))
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a checkpoint's file.")
     # Without O_NONBLOCK a named pipe would hang.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+    with (
+        open_file(path, os.O_RDONLY | os.O_NONBLOCK) as opened,
+        open(opened.fileno(), "rb", closefd=False) as file,
+    ):
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise FormatError(f"{path} is not a regular file. Copy the checkpoint to one first.")
         yield Archive(file, path, verify)

@@ -16,6 +16,8 @@ from shmreplay.settings import Settings
 from shmreplay.store.store import COUNTERS, Store
 from shmreplay.support import checks
 
+AddMember = Callable[[str, np.ndarray], None]
+
 MANIFEST = "manifest"
 MEMBER_BYTES = 4 << 20  # Unless a single row or frame is larger.
 
@@ -33,22 +35,26 @@ class Manifest:
     size: int
     row_members: int
     frame_members: list[int]  # By ring.
+    segment_members: int  # Only in version 2.
 
     def encode(self) -> np.ndarray:
         derived = {"settings": self.settings.to_json(), "rings": _ring_fields(self.settings.schema)}
-        text = json.dumps({**vars(self), **derived})
+        stored = {**vars(self), **derived}
+        if self.settings.version == 1:
+            del stored["segment_members"]
+        text = json.dumps(stored)
         return np.frombuffer(text.encode(), np.uint8)
 
     @classmethod
     def read(cls, archive: Archive) -> "Manifest":
         text = archive.read(MANIFEST, np.dtype(np.uint8), _MAX_MANIFEST_BYTES).tobytes()
         try:
-            return cls._checked(json.loads(text), archive.nbytes)
+            return cls._checked(json.loads(text), archive.nbytes, archive.version)
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
             raise archive.damaged(f"its manifest is invalid ({error})") from None
 
     @classmethod
-    def _checked(cls, stored: Any, file_bytes: int) -> "Manifest":
+    def _checked(cls, stored: Any, file_bytes: int, version: int) -> "Manifest":
         settings = Settings.from_json(stored["settings"])
         next_id = checks.integer("next_id", stored["next_id"], 0, layout.MAX_ID)
         oldest = max(next_id - settings.capacity, 0)
@@ -56,6 +62,8 @@ class Manifest:
         rings = _ring_fields(settings.schema)
         if stored["rings"] != rings:
             raise ValueError("the rings do not match the fields")
+        if version != settings.version:
+            raise ValueError("the format version does not match the fields")
         return cls(
             settings,
             {x: checks.integer(x, stored["counters"][x], 0, layout.MAX_ID) for x in COUNTERS},
@@ -68,6 +76,7 @@ class Manifest:
                 checks.integer("frame_members", count, 0, file_bytes)
                 for count, _ in zip(stored["frame_members"], rings, strict=True)
             ],
+            checks.integer("segment_members", stored.get("segment_members", 0), 0, file_bytes),
         )
 
 
@@ -79,13 +88,21 @@ def frames_member(ring: int, number: int) -> str:
     return f"ring{ring}_frames{number}"
 
 
+def segments_member(number: int) -> str:
+    return f"segments{number}"
+
+
 def items_per_member(dtype: np.dtype) -> int:
     return max(1, MEMBER_BYTES // dtype.itemsize)
 
 
-def read_members(archive: Archive, names: Iterator[str], dtype: np.dtype) -> Iterator[np.ndarray]:
+def read_members(
+    archive: Archive, names: Iterator[str], dtype: np.dtype, item_bytes: int = 0
+) -> Iterator[np.ndarray]:
     for name in names:
-        yield archive.read(name, dtype, max(MEMBER_BYTES, dtype.itemsize) + _MAX_DESCRIPTION_BYTES)
+        yield archive.read(
+            name, dtype, max(MEMBER_BYTES, item_bytes, dtype.itemsize) + _MAX_DESCRIPTION_BYTES
+        )
 
 
 def columns(schema: Schema) -> dict[Leaf, str]:
@@ -119,6 +136,14 @@ def frame_ids(rows: np.ndarray, schema: Schema, ring: layout.FrameRing) -> np.nd
     """For each row, the ids of the frames that it holds in one ring."""
     names = columns(schema)
     return np.concatenate([rows[names[leaf]] for leaf in ring.leaves], axis=1)
+
+
+def sorted_union(pieces: list[np.ndarray]) -> np.ndarray:
+    """`np.unique` of all pieces, with fewer copies. Empties the list."""
+    ids = np.concatenate(pieces)
+    pieces.clear()
+    ids.sort()
+    return ids[np.append(True, ids[1:] != ids[:-1])[: len(ids)]]
 
 
 def _ring_fields(schema: Schema) -> list[list[int]]:

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from shmreplay.checkpoint import contents
-from shmreplay.checkpoint.archive import FORMAT_VERSION, Archive, reading
+from shmreplay.checkpoint.archive import Archive, reading
 from shmreplay.checkpoint.contents import Manifest
-from shmreplay.kernels import layout
-from shmreplay.kernels.layout import LAST_USER, STAMP, TAG_BYTES, WORD
+from shmreplay.checkpoint.packed_frames import SegmentRestorer
+from shmreplay.checkpoint.plain_frames import FrameRestorer
+from shmreplay.kernels import layout, upkeep
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING
 from shmreplay.store.context import KernelContext
 from shmreplay.store.store import COUNTERS, Store, warn_crowded
 from shmreplay.support import checks
 from shmreplay.support.arrays import NO_INTS
+
+Restorer = FrameRestorer | SegmentRestorer
 
 
 def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -27,7 +30,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
         "size": manifest.size,
         **manifest.counters,
         "nbytes": archive.nbytes,
-        "format": FORMAT_VERSION,
+        "format": archive.version,
         **manifest.settings.summary(),
         "fields": manifest.settings.schema.fields,
     }
@@ -77,12 +80,12 @@ class _Restorer:
 
     def fill(self) -> None:
         store, control = self._store, self._store.control
-        kept_frames = self._frames_that_fit()
-        for number, kept in enumerate(kept_frames):
-            self._load_frames(number, kept)
+        restorers = self._frame_restorers()
+        for restorer in dict.fromkeys(restorers):
+            restorer.load(self._archive, self._manifest, self._advance)
         size = unbroken = 0
         for rows in self._rows():
-            self._load_rows(rows, kept_frames)
+            self._load_rows(rows, restorers)
             in_place = rows["id"] == self._floor + size + np.arange(len(rows))
             size, unbroken = size + len(rows), unbroken + int(in_place.sum())
             self._advance(rows.nbytes)
@@ -92,8 +95,9 @@ class _Restorer:
         control[layout.MAX_SEEN] = int(np.float32(self._manifest.max_priority).view(np.int32))
         for name, word in COUNTERS.items():
             control[word] = self._manifest.counters[name]
-        context = KernelContext(store)
-        store.seats.rebuild_derived(context.address)
+        if store.layout.trees:
+            context = KernelContext(store)
+            upkeep.tidy.run(context.address, 0, 0, store.capacity)
 
     def _rows(self) -> Iterator[np.ndarray]:
         """The checked rows at or above the floor, a member at a time."""
@@ -114,53 +118,38 @@ class _Restorer:
         if size != manifest.size:
             raise self._archive.damaged(f"it has {size:,} rows and should have {manifest.size:,}")
 
-    def _frames_that_fit(self) -> list[np.ndarray]:
-        """For each ring, the sorted ids of the frames to load. Rows that need others expire."""
-        rings = self._store.layout.rings
+    def _frame_restorers(self) -> list[Restorer]:
+        """One for each ring. Rows expire if they need frames that a plain ring has no room for."""
+        store, rings = self._store, self._store.layout.rings
         if not rings:
             return []
         pieces: list[list[np.ndarray]] = [[NO_INTS] for _ in rings]
         for rows in self._rows():
             for ring, found in zip(rings, pieces, strict=True):
                 found.append(np.unique(contents.frame_ids(rows, self._schema, ring)))
-        needed = [_sorted_union(found) for found in pieces]
+        needed = [contents.sorted_union(found) for found in pieces]
         kept = [ids[-ring.slots :] for ids, ring in zip(needed, rings, strict=True)]
         if sum(map(len, kept)) < sum(map(len, needed)):
-            warn_crowded(self._store)
+            warn_crowded(store)
             for rows in self._rows():
                 for ring, ids in zip(rings, kept, strict=True):
                     short = contents.frame_ids(rows, self._schema, ring).min(axis=1) < ids[0]
                     self._floor = max(self._floor, int(rows["id"][short].max(initial=-1)) + 1)
-        return kept
+        packed = [ids for ids, ring in zip(kept, rings, strict=True) if not ring.slots]
+        shared = [SegmentRestorer(store, contents.sorted_union(packed))] if packed else []
+        return [
+            FrameRestorer(store, number, kept[number]) if ring.slots else shared[0]
+            for number, ring in enumerate(rings)
+        ]
 
-    def _load_frames(self, number: int, kept: np.ndarray) -> None:
-        ring = self._store.layout.rings[number]
-        pixels = np.ndarray(
-            (ring.slots, ring.frame_bytes), np.uint8, self._store.block.body, ring.frames
-        )
-        stamps = self._tags(ring)[:, STAMP // WORD]
-        count = self._manifest.frame_members[number] if len(kept) else 0
-        names = (contents.frames_member(number, member) for member in range(count))
-        for frames in contents.read_members(self._archive, names, contents.frame_dtype(ring)):
-            slots = np.minimum(np.searchsorted(kept, frames["id"]), len(kept) - 1)
-            wanted = kept[slots] == frames["id"]
-            slots = slots[wanted]
-            pixels[slots], stamps[slots] = frames["bytes"][wanted], slots + 1
-            self._advance(frames.nbytes)
-        if not stamps[: len(kept)].all():
-            raise self._archive.damaged("a row's frame is missing")
-        self._store.words(ring.head, 1)[0] = len(kept)
-
-    def _load_rows(self, rows: np.ndarray, kept_frames: list[np.ndarray]) -> None:
+    def _load_rows(self, rows: np.ndarray, restorers: list[Restorer]) -> None:
         ids, previous, table = rows["id"], rows["previous"], self._slots
         laps, slots = np.divmod(ids, len(table))
         for name in self._columns.values():
             table[name][slots] = rows[name]
-        for ring, kept in zip(self._store.layout.rings, kept_frames, strict=True):
-            for leaf in ring.leaves:
-                frame_ids = np.searchsorted(kept, rows[self._columns[leaf]])
-                table[self._columns[leaf]][slots] = frame_ids
-                np.maximum.at(self._tags(ring)[:, LAST_USER // WORD], frame_ids, ids[:, None] + 1)
+        for ring, restorer in zip(self._store.layout.rings, restorers, strict=True):
+            for name in map(self._columns.__getitem__, ring.leaves):
+                table[name][slots] = restorer.adopt(rows[name], ids)
         first, ended = rows["marks"] & FIRST != 0, rows["marks"] & ENDED != 0
         table["stamp"][slots] = ids + 1
         table["next"][slots] = ids << 1 | ended
@@ -170,14 +159,3 @@ class _Restorer:
         before = previous % len(table)
         linked = (previous >= self._floor) & (table["stamp"][before] == previous + 1)
         table["next"][before[linked]] = (ids << 1 | first)[linked]
-
-    def _tags(self, ring: layout.FrameRing) -> np.ndarray:
-        return self._store.words(ring.tags, ring.slots * TAG_BYTES // WORD).reshape(ring.slots, -1)
-
-
-def _sorted_union(pieces: list[np.ndarray]) -> np.ndarray:
-    """`np.unique` of all pieces, with fewer copies. Empties the list."""
-    ids = np.concatenate(pieces)
-    pieces.clear()
-    ids.sort()
-    return ids[np.append(True, ids[1:] != ids[:-1])[: len(ids)]]

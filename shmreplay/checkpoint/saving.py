@@ -1,152 +1,168 @@
 """Writing a checkpoint beside running writers: oldest rows first, just ahead of the overwriting."""
 
 import os
-from collections.abc import Callable
 
 import numpy as np
 
-from shmreplay.checkpoint import archive, contents
-from shmreplay.errors import ReplayError
-from shmreplay.kernels.frames import read_frames
-from shmreplay.kernels.layout import MAX_SEEN
-from shmreplay.kernels.tables import LOST
+from shmreplay.checkpoint import archive, contents, loading
+from shmreplay.checkpoint.contents import AddMember
+from shmreplay.checkpoint.packed_frames import SegmentSaver
+from shmreplay.checkpoint.plain_frames import FrameSaver
+from shmreplay.errors import FormatError, ReplayError
+from shmreplay.kernels import export
+from shmreplay.kernels.layout import MAX_SEEN, stored_bytes
+from shmreplay.memory import files
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
-from shmreplay.support.arrays import NO_INTS
+from shmreplay.store.holds import Hold
+from shmreplay.store.store import Store
+from shmreplay.support.text import printable
 from shmreplay.support.warning import warn
 
-AddMember = Callable[[str, np.ndarray], None]
+PREVIOUS = ".previous"
 
 _UNREMARKABLE_LOSS = 0.01  # Beside a writer, a full ring's very oldest rows are always missed.
 
 
-def save(context: KernelContext, path: str | os.PathLike[str], progress: bool) -> None:
-    store = context.store
-    nbytes = store.layout.nbytes * store.size() // store.capacity
-    with archive.writing(path) as add, contents.progress_bar(progress, "saving", nbytes) as advance:
+def save(context: KernelContext, path: str | os.PathLike[str], progress: bool, hold: bool) -> int:
+    store, given = context.store, os.fsdecode(path)
+    target, shown = archive.checked_target(given), printable(given)
+    remedy = "Pass hold=True, which makes writers wait for the save where they would overtake it."
+    if hold:
+        remedy = "The hold lapsed, because this process was paused. Save again."
+    with (
+        files.unnamed(os.path.dirname(target), 0o666) as file,
+        contents.progress_bar(progress, "saving", _expected_bytes(store)) as advance,
+    ):
+        draft = archive.Draft(file, store.settings.version)
 
         def add_and_show(name: str, array: np.ndarray) -> None:
-            add(name, array)
+            draft.add(name, array)
             advance(array.nbytes)
 
-        saver = _Saver(context, add_and_show)
-        # The race with the writers starts here, so whatever is slow to set up comes before.
-        counters, size = store.counters(), store.size()
-        lowest, head = store.live_range()
-        saver.save_rows(lowest, head)
-        if saver.first_id > lowest and not saver.size:
+        # The race with the writers starts after this, so whatever is slow to set up comes before.
+        saver = _Saver(context, add_and_show, Hold(store) if hold else None)
+        try:
+            manifest = saver.save_rows()
+        finally:
+            saver.release()
+        if saver.first_id > saver.lowest and not saver.size:
             raise ReplayError(
-                f"every row was overwritten or cleared before it could be saved, so {path} is "
-                "unchanged. Save to a faster disk, or slow the writers with a RateLimit."
+                "every row was overwritten or cleared before it could be saved, so "
+                f"{shown} is unchanged. {remedy}"
             )
-        max_seen = float(np.int32(store.control[MAX_SEEN]).view(np.float32))
-        frame_members = [ring.members for ring in saver.rings]
-        manifest = contents.Manifest(
-            store.settings,
-            counters,
-            max_seen,
-            saver.first_id,
-            head,
-            saver.size,
-            saver.members,
-            frame_members,
-        )
-        add(contents.MANIFEST, manifest.encode())
-    if saver.overtaken or saver.first_id - lowest > _UNREMARKABLE_LOSS * size:
+        draft.add(contents.MANIFEST, manifest.encode())
+        missed = saver.first_id - saver.lowest
+        is_poor = missed > 0 and 2 * saver.size < saver.size_before and os.path.exists(target)
+        previous = os.path.abspath(os.path.expanduser(given)) + PREVIOUS
+        if os.path.islink(previous.removesuffix(PREVIOUS)):
+            previous = target + PREVIOUS  # On the file system of the file itself.
+        # After a second poor save, the file worth keeping is still the one from before the first.
+        moves = is_poor and 2 * _rows_in(target) >= _rows_in(previous)
+        draft.finish(target, previous if moves else None)
+    if saver.overtaken or missed > _UNREMARKABLE_LOSS * saver.size_before:
+        kept = f" An earlier checkpoint is kept as {printable(previous)}." if is_poor else ""
         warn(
-            f"writers overtook the save, so {path} holds {saver.size:,} of the {size:,} rows that "
-            "were stored when it began. Save to a faster disk, or slow them with a RateLimit."
+            f"writers overtook the save, so {shown} holds {saver.size:,} of the "
+            f"{saver.size_before:,} rows that were stored when it began.{kept} {remedy}"
         )
+    return saver.size
+
+
+def _expected_bytes(store: Store) -> int:
+    packed = store.heap.sizes(store.live_range()[0])[1] if store.heap else 0
+    return store.layout.nbytes * store.size() // store.capacity + packed
+
+
+def _rows_in(path: str) -> int:
+    try:
+        return loading.describe(path)["size"]
+    except (OSError, FormatError):
+        return 0
 
 
 class _Saver:
     """Keeps the last unbroken run of rows: those before a gap had expired when it was found."""
 
-    def __init__(self, context: KernelContext, add: AddMember) -> None:
-        self._context = context
+    def __init__(self, context: KernelContext, add: AddMember, hold: Hold | None) -> None:
+        self._context, self._store = context, context.store
         self._add = add
-        self._schema = context.store.settings.schema
-        self._dtype = contents.row_dtype(self._schema)
-        self._slots = contents.block_rows(context.store)
-        self.rings = [_FrameSaver(context, add, n) for n in range(len(context.store.layout.rings))]
-        self.first_id = self.size = self.members = 0
+        self._hold = hold
+        schema, places = self._store.settings.schema, self._store.layout
+        self._rings = {
+            n: FrameSaver(context, add, n) for n, x in enumerate(places.rings) if x.slots
+        }
+        self._segments = SegmentSaver(context, add) if places.heap else None
+        self._parts = np.ravel([(places.offsets[x], stored_bytes(x)) for x in schema.leaves])
+        dtype = contents.row_dtype(schema)
+        frame_bytes = sum(
+            ring.frame_bytes for ring in places.rings if ring.slots
+        )  # About one a row.
+        chunk = contents.MEMBER_BYTES // max(dtype.itemsize, frame_bytes)
+        self._records = np.empty(max(1, min(chunk, scan.PIECE_ROWS)), dtype)
+        self._copy_rows = export.copy_rows.run
+        self.lowest = self.first_id = self.size_before = self.size = self._members = 0
         self.overtaken = False
-        scan.links_of(context, NO_INTS)  # Loads the kernel.
 
-    def save_rows(self, lowest: int, head: int) -> None:
-        store = self._context.store
-        row_bytes = max(self._dtype.itemsize, self._schema.value_bytes // 8)  # Stacks share frames.
-        chunk = max(1, min(contents.MEMBER_BYTES // row_bytes, scan.PIECE_ROWS))
-        start = self.first_id = lowest
+    def save_rows(self) -> contents.Manifest:
+        store = self._store
+        if self._hold:
+            self._hold.begin()
+        counters, self.size_before = store.counters(), store.size()
+        self.lowest, head = store.live_range()
+        start = self.first_id = self.lowest
         while start < head:
-            ids = np.arange(start, min(start + chunk, head))
-            rows = self._copy(ids)
-            start += len(ids)
-            if len(rows) < len(ids):
-                lowest = min(store.live_range()[0], head)
-                expired = np.setdiff1d(ids[ids < lowest], rows["id"], assume_unique=True)
-                if len(expired):
-                    self.first_id = lowest if lowest > start else int(expired[-1]) + 1
-                    start = max(start, lowest)
-                    self.overtaken, self.size = self.overtaken or self.size > 0, 0
-                    rows = rows[rows["id"] >= self.first_id]
-            if len(rows):
-                self._add(contents.rows_member(self.members), rows)
-                self.size, self.members = self.size + len(rows), self.members + 1
+            start = self._save_piece(np.arange(start, min(start + len(self._records), head)), head)
+        self.release()
+        if self._segments:
+            self._segments.flush()
+        return contents.Manifest(
+            store.settings,
+            counters,
+            float(np.int32(store.control[MAX_SEEN]).view(np.float32)),
+            self.first_id,
+            head,
+            self.size,
+            self._members,
+            [
+                self._rings[n].members if n in self._rings else 0
+                for n in range(len(store.layout.rings))
+            ],
+            self._segments.members if self._segments else 0,
+        )
+
+    def release(self) -> None:
+        if self._hold:
+            self._hold.release()
+            self._hold = None
+
+    def _save_piece(self, ids: np.ndarray, head: int) -> int:
+        """Return the id to go on from."""
+        end, copied = int(ids[-1]) + 1, self._copy(ids)
+        rows = copied
+        for frames in filter(None, [*self._rings.values(), self._segments]):
+            rows = frames.save_for(rows)
+        if self._hold and not (self._hold.is_in_force() and len(rows) == len(copied)):
+            self.release()
+        if self._hold:  # Then an id without a row never had one.
+            self._hold.advance(end)
+        elif len(rows) < len(ids):
+            lowest = min(self._store.live_range()[0], head)
+            expired = np.setdiff1d(ids[ids < lowest], rows["id"], assume_unique=True)
+            if len(expired):
+                self.first_id = lowest if lowest > end else int(expired[-1]) + 1
+                end = max(end, lowest)
+                self.overtaken, self.size = self.overtaken or self.size > 0, 0
+                rows = rows[rows["id"] >= self.first_id]
+        if len(rows):
+            self._add(contents.rows_member(self._members), rows)
+            self.size, self._members = self.size + len(rows), self._members + 1
+        return end
 
     def _copy(self, ids: np.ndarray) -> np.ndarray:
-        """The rows that are whole, with their frames already in the file."""
-        # The two looks at the stamps bracket the copy, and carry the orderings of a gather.
-        links = scan.links_of(self._context, ids)
-        slots = ids % len(self._slots)
-        rows = np.empty(len(ids), self._dtype)
-        for name in contents.columns(self._schema).values():
-            rows[name] = self._slots[name][slots]
-        whole = (links["marks"] != 0) & (scan.links_of(self._context, ids)["marks"] != 0)
-        rows["id"] = ids
-        for name in ("previous", "marks", "priority"):
-            rows[name] = links[name]
-        rows = rows if whole.all() else rows[whole]
-        for ring in self.rings:
-            rows = ring.save_for(rows)
-        return rows
-
-
-class _FrameSaver:
-    def __init__(self, context: KernelContext, add: AddMember, number: int) -> None:
-        self._context = context
-        self._add = add
-        self._number = number
-        self._ring = context.store.layout.rings[number]
-        self._dtype = contents.frame_dtype(self._ring)
-        # A save spans at most two laps of frames, so a byte tells which of a slot's is saved.
-        self._saved_lap = np.zeros(self._ring.slots, np.uint8)
-        self._read_frames = read_frames.run
-        self.members = 0
-
-    def save_for(self, rows: np.ndarray) -> np.ndarray:
-        """Save the frames that are not yet in the file; return the rows that lost none."""
-        used = contents.frame_ids(rows, self._context.store.settings.schema, self._ring)
-        ids = np.unique(used)
-        laps, slots = np.divmod(ids, self._ring.slots)
-        tags = laps % 255 + 1
-        unsaved = np.flatnonzero(self._saved_lap[slots] != tags)
-        lost = []
-        step = contents.items_per_member(self._dtype)
-        for start in range(0, len(unsaved), step):
-            part = unsaved[start : start + step]
-            whole = self._save(ids[part])
-            self._saved_lap[slots[part[whole]]] = tags[part[whole]]
-            lost += ids[part[~whole]].tolist()
-        return rows[~np.isin(used, lost).any(axis=1)] if lost else rows
-
-    def _save(self, ids: np.ndarray) -> np.ndarray:
-        pixels = np.empty((len(ids), self._ring.frame_bytes), np.uint8)
-        self._read_frames(self._context.ring_address(self._number), ids, pixels.ravel())
-        frames = np.empty(len(ids), self._dtype)
-        frames["id"], frames["bytes"] = ids, pixels
-        whole = ids != LOST
-        name = contents.frames_member(self._number, self.members)
-        self._add(name, frames if whole.all() else frames[whole])
-        self.members += 1
-        return whole
+        """The rows that are whole. Those under a hold may have expired, but are untouched."""
+        lowest = 0 if self._hold else self._store.live_range()[0]
+        records = self._records.view(np.uint8)
+        return self._records[
+            : self._copy_rows(self._context.address, lowest, ids, self._parts, records)
+        ]

@@ -79,6 +79,10 @@ def _parser() -> argparse.ArgumentParser:
     rm.add_argument("-f", "--force", action="store_true", help="also if in use or not understood")
 
     add("clean", commands.clean)
+    warm = subparsers.add_parser(
+        "warm", help=commands.warm.__doc__, description=commands.warm.__doc__
+    )
+    warm.set_defaults(command=commands.warm)
     return parser
 
 

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from shmreplay.buffer import ReplayBuffer
+from shmreplay.buffer.access import observe
 from shmreplay.errors import FormatError
 from shmreplay.memory import header, names
 from shmreplay.memory.locks import LockFile
+from shmreplay.memory.system import OpenFile
 
 LIVE, PERSISTENT, DEAD = "live", "persistent", "dead"
 DAMAGED, OTHER_VERSION, FOREIGN = "damaged", "other version", "foreign"
@@ -44,10 +45,10 @@ def examine(name: str, directory: names.Directory) -> Found:
     found = Found(name, path, os.lstat(path))
     try:
         names.path_of(name, directory)
-        with names.open_own(path) as descriptor:
-            _read_header(found, descriptor)
+        with names.open_own(path) as file:
+            _read_header(found, file)
         if found.kind == "buffer" and found.state != DEAD:
-            with ReplayBuffer._observe(name, directory) as buffer:
+            with observe(name, directory) as buffer:
                 found.stats = buffer.stats()
     except FileNotFoundError:
         raise
@@ -59,7 +60,8 @@ def examine(name: str, directory: names.Directory) -> Found:
     return found
 
 
-def _read_header(found: Found, descriptor: int) -> None:
+def _read_header(found: Found, file: OpenFile) -> None:
+    descriptor = file.fileno()
     found.in_use = _any_lock_held(descriptor)
     # Every release starts a block with the magic and a 32-bit version.
     start = os.pread(descriptor, len(header.MAGIC) + 4, 0)
@@ -67,10 +69,10 @@ def _read_header(found: Found, descriptor: int) -> None:
         found.problem = f"{found.path} does not start like a shmreplay block."
         return
     version = int.from_bytes(start.removeprefix(header.MAGIC), "little")
-    found.state = DAMAGED if version in (0, header.LAYOUT_VERSION) else OTHER_VERSION
-    block_header = header.read(descriptor, found.path)
+    found.state = DAMAGED if version in (0, *header.LAYOUT_VERSIONS) else OTHER_VERSION
+    block_header = header.read(file, found.path)
     found.kind = block_header.kind
-    if names.is_dead(block_header, LockFile(descriptor)):
+    if names.is_dead(block_header, LockFile(file)):
         found.state = DEAD
     else:
         found.state = PERSISTENT if block_header.persist else LIVE

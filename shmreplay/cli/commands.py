@@ -8,9 +8,10 @@ import importlib.util
 import json
 import os
 import sys
+import time
 
-from shmreplay import checkpoint
-from shmreplay.buffer import ReplayBuffer
+from shmreplay import checkpoint, kernels
+from shmreplay.buffer.access import observe
 from shmreplay.cli import blocks
 from shmreplay.memory import names
 from shmreplay.schema.leaves import Schema
@@ -33,7 +34,7 @@ def info(name: str, directory: names.Directory, as_json: bool) -> None:
     """Describe a buffer or a checkpoint."""
     folder = names.resolve(directory)
     if os.sep not in name and os.path.lexists(os.path.join(folder, names.PREFIX + name)):
-        with ReplayBuffer._observe(name, directory) as buffer:
+        with observe(name, directory) as buffer:
             stats, schema = buffer.stats(), Schema(buffer.fields)
     elif os.path.isfile(name):
         stats = checkpoint.describe(name)
@@ -66,7 +67,7 @@ def show(name: str, directory: names.Directory, output: str | None, rows: int) -
     checks.optional_module("matplotlib", "cli")
     from shmreplay.cli import picture
 
-    with ReplayBuffer._observe(name, directory) as buffer:
+    with observe(name, directory) as buffer:
         figure = picture.draw(buffer, rows)
     path = output or f"{name}.png"
     figure.savefig(path, format=None if os.path.splitext(path)[1] else "png")
@@ -76,7 +77,7 @@ def show(name: str, directory: names.Directory, output: str | None, rows: int) -
 def save(name: str, path: str, directory: names.Directory) -> None:
     """Write a checkpoint of a buffer, without pausing its writers."""
     progress = sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
-    with ReplayBuffer._observe(name, directory) as buffer:
+    with observe(name, directory) as buffer:
         buffer.save(path, progress=progress)
     print(f"saved {checkpoint.describe(path)['size']:,} rows to {path}")
 
@@ -93,6 +94,13 @@ def rm(wanted: list[str], directory: names.Directory, force: bool) -> int:
         else:
             print(f"removed {name}")
     return status
+
+
+def warm() -> None:
+    """Compile every kernel into Numba's cache, so that no later program waits for that."""
+    started = time.monotonic()
+    count = kernels.warm_up()
+    print(f"{count} kernels are ready, after {time.monotonic() - started:.0f} s")
 
 
 def clean(directory: names.Directory) -> None:

@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
-from shmreplay.buffer import ReplayBuffer
+from shmreplay.buffer.access import observe
 from shmreplay.cli import blocks, tables
 from shmreplay.memory import names
 
@@ -29,7 +29,7 @@ def watch(
     wanted: list[str], directory: names.Directory, interval: float, count: int | None
 ) -> None:
     for name in wanted:
-        ReplayBuffer._observe(name, directory).close()  # Says what is wrong with a name.
+        observe(name, directory).close()  # Says what is wrong with a name.
     before = read(wanted, directory)
     console = tables.new_console()
     with _display(console, view(before, None, console.is_terminal)) as display:

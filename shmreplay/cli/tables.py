@@ -10,6 +10,7 @@ from rich.text import Text
 from shmreplay.cli import blocks
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Schema
+from shmreplay.support.text import printable
 
 _STATE_STYLES = {blocks.LIVE: "green", blocks.PERSISTENT: "cyan", blocks.DEAD: "yellow"}
 _PIPE_WIDTH = 1000
@@ -33,11 +34,6 @@ def new_table(*columns: str | Column) -> Table:
 
 def numbers(header: str) -> Column:
     return Column(header, justify="right")
-
-
-def printable(text: str) -> str:
-    """Anybody can make a file name, so its control characters must not reach the terminal."""
-    return text if text.isprintable() else ascii(text)
 
 
 def print_listing(found: list[blocks.Found], folder: str) -> None:

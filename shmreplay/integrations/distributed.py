@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from shmreplay import errors
+from shmreplay.batch import odds_of
+from shmreplay.buffer.access import store_of
 from shmreplay.learn import loader
 from shmreplay.support import checks
 
@@ -92,16 +94,17 @@ class _Report(NamedTuple):
 
 
 def _report(buffer: ReplayBuffer, batch: Batch) -> _Report:
-    if batch._odds is None:
+    odds = odds_of(batch)
+    if odds is None:
         raise ValueError(
-            "weights for the union need a draw over the whole buffer, which latest= and "
-            "by='episode' are not. Draw those from the buffer itself."
+            "weights for the union need a draw over the whole buffer, which latest=, "
+            "by='episode', pad=False and a Mix are not. Draw those from the buffer itself."
         )
-    beta, population, masses, total = batch._odds
+    beta, population, masses, total = odds
     least_chance = 1 / population if masses is None else masses.min() / (total or 1)
     largest_weight = max(float(batch.weights.max()), float(np.finfo(np.float32).tiny))
     return _Report(
-        shard=int(buffer._token[:_TOKEN_DIGITS], 16),
+        shard=int(store_of(buffer).token[:_TOKEN_DIGITS], 16),
         size=population,
         mass=total or 0,
         beta=beta,

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmreplay.buffer import ReplayBuffer
+from shmreplay.buffer.access import context_of
 from shmreplay.collect.envs.spaces import field_of
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.integrations.datasets import filling, minari_steps
-from shmreplay.kernels.tables import ENDED, FIRST
 from shmreplay.memory.names import Directory
-from shmreplay.schema.leaves import NUMERIC_ROLES, Schema
+from shmreplay.schema.leaves import Schema
+from shmreplay.schema.roles import NUMERIC_ROLES
 from shmreplay.settings import Proportional, Rank
 from shmreplay.store import scan
 from shmreplay.support import checks, nested
@@ -121,7 +122,7 @@ def to_minari(
     schema = Schema(buffer.fields)
     _check_transitions(schema)
     folder = _new_folder(dataset_id)
-    episodes = _finished_episodes(buffer)
+    episodes = scan.finished_episodes(context_of(buffer))
     if not episodes:
         raise EmptyError(
             f"{buffer.name!r} holds no finished episode from its first row on. Collect more, or "
@@ -238,26 +239,6 @@ def _check_space(space: Any, name: str, schema: Schema) -> None:
             f"the buffer has the shapes {ours}, but the space given has {theirs}. Pass the env "
             "that was recorded, with its wrappers."
         )
-
-
-def _finished_episodes(buffer: ReplayBuffer) -> list[np.ndarray]:
-    """The ids of each whole episode, oldest first. Sampling them would count, and be paced."""
-    context = buffer._threads.sampler().context
-    finished: list[np.ndarray] = []
-    open_after: dict[int, list[int]] = {}  # By the id of the last row so far.
-    for ids, links in scan.live_rows(context, *context.store.live_range()):
-        for row_id, (previous, marks) in zip(
-            ids.tolist(), links[["previous", "marks"]].tolist(), strict=True
-        ):
-            episode = [] if marks & FIRST else open_after.pop(previous, None)
-            if episode is None:
-                continue
-            episode.append(row_id)
-            if marks & ENDED:
-                finished.append(np.array(episode))
-            else:
-                open_after[row_id] = episode
-    return sorted(finished, key=lambda episode: episode[0])
 
 
 def _those_left(buffer: ReplayBuffer, episodes: list[np.ndarray], dataset: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from shmreplay.batch import Batch
 from shmreplay.errors import SchemaError
-from shmreplay.schema.leaves import NEXT_PREFIX, NUMERIC_ROLES
+from shmreplay.schema.roles import NEXT_PREFIX, NUMERIC_ROLES
 from shmreplay.support import checks, nested
 from shmreplay.support.nested import Path
 

@@ -1,13 +1,19 @@
 """All Numba code. Kernels take addresses and tables, so one compilation serves every schema."""
 
-from shmreplay.kernels import draw, frames, gather, links, priorities, upkeep, words, write
-from shmreplay.kernels.jit import Kernel
+import importlib
+import pkgutil
+from collections.abc import Iterator
+
+from shmreplay.kernels.jit import Hook, Kernel
 
 
-def warm_up(everything: bool = False) -> None:
-    """Put the collectors' kernels into the cache, so that many workers need not each compile."""
-    learners = (draw, frames, gather, links, priorities, upkeep) if everything else ()
-    for module in (write, words, *learners):
-        for kernel in vars(module).values():
-            if isinstance(kernel, Kernel):
-                kernel.run  # noqa: B018
+def everything() -> Iterator[Kernel | Hook]:
+    for found in pkgutil.walk_packages(__path__, f"{__name__}."):
+        for member in vars(importlib.import_module(found.name)).values():
+            if isinstance(member, Kernel | Hook) and member.function.__module__ == found.name:
+                yield member
+
+
+def warm_up() -> int:
+    """Put every kernel into the cache, and return how many there are."""
+    return len([x.run if isinstance(x, Kernel) else x.address for x in everything()])

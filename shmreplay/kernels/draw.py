@@ -3,14 +3,21 @@
 import numpy as np
 
 from shmreplay.kernels import atomics, random, ring, sumtree
-from shmreplay.kernels.jit import FLOAT, FLOATS, INT, INTS, inline, kernel, routine
-from shmreplay.kernels.layout import FAN_OUT, PRIORITY, RAREST_TREE, SAMPLED, SUM_TREE, WORD
+from shmreplay.kernels.jit import FLOAT, FLOAT32S, FLOATS, INT, INTS, inline, kernel, routine
+from shmreplay.kernels.layout import (
+    FAN_OUT,
+    PRIORITY,
+    RAREST_TREE,
+    ROWS_OUT,
+    SAMPLED,
+    SUM_TREE,
+    WORD,
+)
 from shmreplay.kernels.nodes import RESOLUTION, node_max, node_sum, pick_child
 from shmreplay.kernels.raw import (
     CHUNK,
     address_of,
     float32_from_bits,
-    float32s,
     int64s,
     memcpy,
     prefetch,
@@ -22,27 +29,26 @@ from shmreplay.kernels.tables import LOST, Record, context_at
 SPARE_DESCENTS = 64  # How many dead ends a draw without replacement has room for.
 
 
-@kernel(INT, INTS, INT, nogil=False)
-def draw_uniform(address: int, ids: np.ndarray, oldest: int) -> None:
+@kernel(INT, INTS, INTS, INT, nogil=False)
+def draw_uniform(address: int, dice: np.ndarray, ids: np.ndarray, oldest: int) -> None:
     """Draw from the ids at or above `oldest`. The gather finds those that have no row."""
     context = context_at(address, 0)
     lowest, head = ring.live_range(context)
     lowest = max(lowest, oldest)
     for index in range(len(ids)):
-        ids[index] = lowest + random.below(context, head - lowest) if head > lowest else LOST
+        ids[index] = lowest + random.below(dice, head - lowest) if head > lowest else LOST
 
 
-@kernel(INT, INTS, INTS, nogil=False)
-def draw_listed(address: int, ids: np.ndarray, listed: np.ndarray) -> None:
-    context = context_at(address, 0)
+@kernel(INTS, INTS, INTS, nogil=False)
+def draw_listed(dice: np.ndarray, ids: np.ndarray, listed: np.ndarray) -> None:
     for index in range(len(ids)):
-        ids[index] = listed[random.below(context, len(listed))] if len(listed) else LOST
+        ids[index] = listed[random.below(dice, len(listed))] if len(listed) else LOST
 
 
 @inline
-def _step_down(context: Record, node: int, index: int, level: int) -> int:
+def _step_down(context: Record, dice: np.ndarray, node: int, index: int, level: int) -> int:
     """The entry picked in a node of `level`, or -1. Never past the level, whatever is in it."""
-    child = pick_child(node, random.below(context, RESOLUTION))
+    child = pick_child(node, random.below(dice, RESOLUTION))
     entries = node_count(context, level - 1) if level else context.capacity
     return -1 if child < 0 else min(index * FAN_OUT + child, entries - 1)
 
@@ -72,8 +78,8 @@ def _first_slot(index: int, level: int) -> int:
     return index << 4 * (level + 1)
 
 
-@kernel(INT, INTS, FLOATS)
-def draw_proportional(address: int, ids: np.ndarray, masses: np.ndarray) -> None:
+@kernel(INT, INTS, INTS, FLOATS)
+def draw_proportional(address: int, dice: np.ndarray, ids: np.ndarray, masses: np.ndarray) -> None:
     """Take a whole chunk down one level at a time, so that its cache misses overlap."""
     context = context_at(address, 0)
     tree = int64s(context.trees)[SUM_TREE]
@@ -90,7 +96,7 @@ def draw_proportional(address: int, ids: np.ndarray, masses: np.ndarray) -> None
             for index in range(count):
                 node = paths[index]
                 if node >= 0:
-                    paths[index] = _step_down(context, nodes + NODE * node, node, level)
+                    paths[index] = _step_down(context, dice, nodes + NODE * node, node, level)
                     prefetch(below + stride * paths[index])
                     prefetch(below + stride * paths[index] + PRIORITY)  # A row may straddle lines.
                     if paths[index] < 0 and level < context.depth - 1:
@@ -133,9 +139,10 @@ def _leave_out(
         entry //= FAN_OUT
 
 
-@kernel(INT, INTS, FLOATS, INTS, INTS, INTS)
+@kernel(INT, INTS, INTS, FLOATS, INTS, INTS, INTS)
 def draw_distinct(
     address: int,
+    dice: np.ndarray,
     ids: np.ndarray,
     masses: np.ndarray,
     taken: np.ndarray,
@@ -158,7 +165,7 @@ def draw_distinct(
         while level > 0:
             shared = level_at(context, tree, level - 1) + NODE * entry
             child = _step_down(
-                context, _private_node(keys, copies, shared, False), entry, level - 1
+                context, dice, _private_node(keys, copies, shared, False), entry, level - 1
             )
             if child < 0:
                 break
@@ -175,13 +182,23 @@ def draw_distinct(
         ids[index] = LOST
 
 
-@kernel(INT, FLOATS, INT, FLOAT, FLOAT, nogil=False)
-def weigh(address: int, masses: np.ndarray, weights: int, beta: float, rarest: float) -> float:
-    """Write importance weights, scaled so that the smallest mass, or `rarest`, would weigh 1.
+@kernel(INT, FLOATS, FLOAT32S, FLOAT, FLOAT, nogil=False)
+def finish(
+    address: int, masses: np.ndarray, weights: np.ndarray, beta: float, rarest: float
+) -> tuple[int, float]:
+    """Count a batch, and write its importance weights: ones if there are no `masses`.
 
-    Returns the sum tree's total, if there is one.
+    They are scaled so that the smallest mass, or `rarest`, would weigh 1. Returns how many ids the
+    batch was drawn from, and the sum tree's total if there is one.
     """
     context = context_at(address, 0)
+    atomics.fetch_add(context.control + WORD * SAMPLED, len(weights))
+    atomics.fetch_add(context.seat + WORD * ROWS_OUT, len(weights))
+    lowest, head = ring.live_range(context)
+    if not len(masses):
+        for index in range(len(weights)):
+            weights[index] = 1
+        return head - lowest, 0.0
     trees = int64s(context.trees)
     if trees[RAREST_TREE]:
         bits = node_max(sumtree.top_node(context, trees[RAREST_TREE]))
@@ -191,18 +208,8 @@ def weigh(address: int, masses: np.ndarray, weights: int, beta: float, rarest: f
     for index in range(len(masses)):
         ratio = rarest / masses[index]
         if ratio > 1e-30:
-            float32s(weights)[index] = np.float32(ratio) ** np.float32(beta)
+            weights[index] = np.float32(ratio) ** np.float32(beta)
         else:  # Masses can be further apart than a float32 reaches.
-            float32s(weights)[index] = ratio**beta
-    if not trees[SUM_TREE]:
-        return 0.0
-    return float32_from_bits(node_sum(sumtree.top_node(context, trees[SUM_TREE])))
-
-
-@kernel(INT, INT, nogil=False)
-def count_sampled(address: int, count: int) -> int:
-    """Count a batch, and return how many ids it was drawn from."""
-    context = context_at(address, 0)
-    atomics.fetch_add(context.control + WORD * SAMPLED, count)
-    lowest, head = ring.live_range(context)
-    return head - lowest
+            weights[index] = ratio**beta
+    total = node_sum(sumtree.top_node(context, trees[SUM_TREE])) if trees[SUM_TREE] else 0
+    return head - lowest, float32_from_bits(total)

@@ -8,10 +8,17 @@ import numpy as np
 
 from shmreplay.kernels import atomics, ring
 from shmreplay.kernels.copying.columns import copy_column
-from shmreplay.kernels.frames import read_stack
+from shmreplay.kernels.frames import operations
 from shmreplay.kernels.jit import FLOAT, INT, INTS, inline, kernel, routine
-from shmreplay.kernels.raw import CHUNK, Pointer, int64s, prefetch_bytes, scratch, zero_bytes
-from shmreplay.kernels.returns import walk_windows
+from shmreplay.kernels.raw import (
+    CHUNK,
+    address_of_words,
+    int64s,
+    prefetch_bytes,
+    scratch,
+    zero_bytes,
+)
+from shmreplay.kernels.returns import call_pass
 from shmreplay.kernels.tables import LOST, PADDING, Record, context_at, output_at, plan_at, ring_at
 
 _CHUNK_BYTES = 1 << 19  # Keeps short the time in which a large row can be overwritten.
@@ -25,42 +32,36 @@ def _pad(plan: Record, slab: int, place: int) -> None:
 
 
 @inline
-def _copy_stacks(
-    plan: Record,
-    slab: int,
-    count: int,
-    places: Pointer,
-    rows: Pointer,
-    last_rows: Pointer,
-    ids: Pointer,
-) -> None:
+def _copy_stacks(plan: Record, count: int) -> None:
     """Row by row, so that the frames which a twin shares are still in the cache."""
+    places, rows, last_rows = int64s(plan.places), int64s(plan.rows), int64s(plan.last_rows)
     for index in range(count):
         following = rows[min(index + 1, count - 1)]
-        for number in range(plan.column_count, plan.output_count):
+        for number in range(plan.column_count, plan.fixed_count):
             output = output_at(plan.outputs, number)
             stack = (last_rows[index] if output.from_last else rows[index]) + output.offset
-            upcoming = following + output.warms if output.warms else stack
-            target = slab + output.target + places[index] * output.nbytes
+            upcoming = int64s(following + output.warms if output.warms else stack)
+            target = plan.slab + output.target + places[index] * output.nbytes
             frames = ring_at(output.ring, 0)
-            if not read_stack(frames, int64s(stack), int64s(upcoming), target, plan.streaming):
-                ids[index] = LOST
+            if not operations.read(
+                frames.read, frames, int64s(stack), upcoming, target, plan.streaming
+            ):
+                int64s(plan.last_ids)[index] = LOST
 
 
-@kernel(INT, INT, INT, INTS, INTS, INT, FLOAT)
+@kernel(INT, INT, INTS, INTS, INT, FLOAT)
 def gather(
-    address: int,
-    plan_address: int,
-    slab: int,
-    ids: np.ndarray,
-    chosen: np.ndarray,
-    n_step: int,
-    gamma: float,
+    address: int, slab: int, ids: np.ndarray, chosen: np.ndarray, n_step: int, gamma: float
 ) -> int:
-    """Fetch `ids`, or those at the positions `chosen`; return how many became `LOST`."""
-    context, plan = context_at(address, 0), plan_at(plan_address, 0)
+    """Fetch `ids`, or those at the positions `chosen`, by a plan. Return how many became `LOST`."""
+    plan = plan_at(address, 0)
+    context = context_at(plan.context, 0)
     places, rows, walked, last_ids = scratch(), scratch(), scratch(), scratch()
-    windows = plan.steps >= 0
+    windows = plan.walk_windows != 0
+    last_rows = walked if windows else rows
+    plan.slab, plan.n_step, plan.gamma = slab, n_step, gamma
+    plan.places, plan.rows = address_of_words(places), address_of_words(rows)
+    plan.last_rows, plan.last_ids = address_of_words(last_rows), address_of_words(last_ids)
     total = len(chosen) if len(chosen) else len(ids)
     chunk = max(1, min(CHUNK, _CHUNK_BYTES // context.value_bytes))
     lowest, _ = ring.live_range(context)
@@ -86,16 +87,15 @@ def gather(
             if not ring.holds(rows[index], last_ids[index]):
                 last_ids[index] = LOST
         if windows:
-            walk_windows(
-                context, plan, view, slab, count, places, rows, walked, last_ids, n_step, gamma
-            )
-        last_rows = walked if windows else rows
+            call_pass(plan.walk_windows, context, plan, count)
         for number in range(plan.column_count):
             output = output_at(plan.outputs, number)
             sources = last_rows if output.from_last else rows
             copy_column(slab + output.target, output.nbytes, sources, output.offset, places, count)
-        if plan.column_count < plan.output_count:
-            _copy_stacks(plan, slab, count, places, rows, last_rows, last_ids)
+        if plan.column_count < plan.fixed_count:
+            _copy_stacks(plan, count)
+        if plan.copy_mutable:
+            call_pass(plan.copy_mutable, context, plan, count)
         for index in range(count):
             whole = last_ids[index] != LOST and ring.still_holds(last_rows[index], last_ids[index])
             if not whole or (windows and not ring.still_holds(rows[index], ids[places[index]])):

@@ -5,13 +5,14 @@ that CPython's and NumPy's binary interfaces fix. It must run with the GIL held.
 are plainly right are taken; Python converts or refuses the rest.
 """
 
+import ctypes
 import math
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from shmreplay.kernels.jit import INT, VOID, inline, primitive, routine
-from shmreplay.kernels.numbers import BOOLEAN, FLOATING, SIGNED, UNSIGNED
 from shmreplay.kernels.raw import (
     I8,
     I32,
@@ -24,9 +25,10 @@ from shmreplay.kernels.raw import (
     pointer,
     uint8s,
 )
-from shmreplay.kernels.tables import Record, column_at
+from shmreplay.kernels.tables import BOOLEAN, FLOATING, SIGNED, UNSIGNED, Record, column_at
 
 ALL_FOUND = -1
+BRIEF_BYTES = 16_384  # Less is copied faster than the GIL changes hands.
 
 # Addresses differ between processes, so they reach the cached kernel in a table.
 KNOWN_OBJECTS = np.array(
@@ -41,6 +43,29 @@ _DATA, _NDIM, _SHAPE, _, _, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _SCALAR_TYPE, _BYTE_ORDER = _HEADER, _HEADER + 10  # In a dtype.
 _BIG_ENDIAN = ord(">")
+
+
+def layouts_are_as_expected() -> bool:
+    """Whether this Python and NumPy keep their objects as the constants above say."""
+
+    def word(address: int, kind: Any = ctypes.c_int64) -> int:
+        return kind.from_address(address).value
+
+    array, scalar = np.zeros((3, 5), ">i4"), np.int64(7)
+    items = [array]
+    return (
+        word(id(array) + _HEADER - 8) == id(np.ndarray)
+        and word(id(items) + _HEADER) == len(items)
+        and word(word(id(items) + _LIST_ITEMS)) == id(array)
+        and word(id(array) + _DATA) == array.__array_interface__["data"][0]
+        and word(id(array) + _NDIM, ctypes.c_int32) == array.ndim
+        and word(id(array) + _DTYPE) == id(array.dtype)
+        and word(id(array) + _FLAGS, ctypes.c_int32) == array.flags.num
+        and word(word(id(array) + _SHAPE) + 8) == array.shape[1]
+        and word(id(array.dtype) + _SCALAR_TYPE) == id(np.int32)
+        and word(id(array.dtype) + _BYTE_ORDER, ctypes.c_uint8) == _BIG_ENDIAN
+        and word(id(scalar) + _HEADER) == scalar
+    )
 
 
 @primitive(INT, INT, INT)
@@ -150,6 +175,12 @@ def _bytes_of(value: int, column: Record, count: int, known_objects: int) -> int
         number = _int_value(value, column.converted)
         return 0 if int32s(column.converted)[0] or number == -(2**63) else _from_int(column, number)
     return 0
+
+
+@inline
+def data_of_item(values: int, index: int) -> int:
+    """The bytes of an array in the list `values`."""
+    return int64s(int64s(int64s(values + _LIST_ITEMS)[0])[index] + _DATA)[0]
 
 
 @routine

@@ -1,8 +1,10 @@
 """Where everything is in a buffer's block. Offsets follow from the settings and are never stored.
 
-    control | seats | rows | frame rings | trees
+    control | seats | rows | frame rings | trees | heap
 
-A change to anything here needs a new `header.LAYOUT_VERSION` and a migration.
+Version 2 adds the heap of compressed frames, and the part of a row that holds mutable fields. Any
+other change needs a new version in `header.LAYOUT_VERSIONS`, unless it gives a meaning to a word
+that older releases leave at zero.
 """
 
 import math
@@ -17,15 +19,21 @@ SECTION = 128  # Two cache lines, since processors fetch them in pairs.
 
 # Control words, in three sections: what writers change, what rarely changes, what readers change.
 HEAD, ADDED, EPISODES, BREAKS = range(4)
+HAND = 4  # The segment of the heap at which the search for a free one starts.
 FLOOR, MAX_SEEN, STREAMS, LOADED_HOLES, FIRST_HOLE, REPAIRS = range(16, 22)
+WRITE_UNTIL = 22  # A rate limit stops no writer while ADDED is below this.
+SEGMENTS = 23  # How many of the heap's segments the file has pages for.
+HOLDS = 24  # For each running save, one more than its first id that must not be overwritten, or 0.
 SAMPLED = 32
+HOLD_BEATS = 33  # For each of those saves, when it last showed that it runs.
+MAX_HOLDS = 4
 CONTROL_WORDS = 48
 MAX_ID = 2**60
 
 # One seat per open handle. It is busy while ENTERED is ahead of LEFT.
 SEATS = 1024
 SEAT_WORDS = 8
-PID, ENTERED, LEFT, SEAT_STREAMS, REPAIRED = range(5)
+PID, ENTERED, LEFT, SEAT_STREAMS, REPAIRED, ROWS_IN, ROWS_OUT, LAST_ACTIVE = range(SEAT_WORDS)
 
 # Byte offsets of the words that start a row. A link to nothing holds the row's own id.
 STAMP = 0
@@ -33,11 +41,32 @@ NEXT_LINK = 8  # Successor's id << 1 | the episode ends here.
 PREVIOUS_LINK = 16  # Predecessor's id << 1 | the episode starts here.
 PRIORITY = 24  # Lap << 32 | float32 bits. Only in prioritized buffers.
 
+# A row with mutable fields ends with a version word and two copies of them. The word is the number
+# of updates << OWNER_BITS | one more than the seat of an updater at work. Parity names the copy.
+OWNER_BITS = 11
+OWNER_MASK = (1 << OWNER_BITS) - 1
+
 # Byte offsets in a frame's tag, which starts with a STAMP too.
 LAST_USER = 8  # One more than the largest id of a row that holds the frame.
 FIRST_USER = 16
 TAG_BYTES = 24
 SPARE_STACKS = 64  # The least spare frame room, so that small rings can serve many envs.
+
+# Byte offsets in the header of a segment of the heap, after a STAMP and a LAST_USER.
+OWNER = 16  # The claim of the handle that is changing the segment, or 0.
+FILLED = 24  # Bytes in use, with this header.
+PLAIN_BYTES = 32  # What its frames take when unpacked.
+SEGMENT_HEADER = 40
+
+# A packed frame: the id of its key, or one of these two; an int32 count; then that many changes.
+RUNS, RAW = -1, -2
+PACKED_COUNT = 8
+PACKED_HEADER = 12
+
+_FRAMES_PER_SEGMENT = 16  # If they do not compress at all.
+_LEAST_SEGMENT_BYTES = 4096
+_IDLE_SEGMENTS = 4 * SEATS  # Each writing thread has two that are partly filled.
+_MOST_HEAP_BYTES = 2**40
 
 FAN_OUT = 16
 SUM_TREE, RAREST_TREE, HIGHEST_TREE = range(3)
@@ -51,10 +80,33 @@ class FrameRing:
     stack: int
     frame_bytes: int
     pieces: int  # A frame lies in its stack as this many separate runs of bytes.
-    slots: int
-    head: int
-    tags: int
-    frames: int
+    slots: int = 0  # None if the frames are compressed, and so lie in the heap.
+    head: int = 0
+    tags: int = 0
+    frames: int = 0
+
+
+@dataclass(frozen=True)
+class HeapLayout:
+    """Equal segments at the end of the file. A frame's id is its segment's id, then its offset."""
+
+    start: int
+    segment_bytes: int
+    least: int  # Segments that a new block has: enough for any one row.
+    most: int  # Enough for a full buffer in which nothing is shared or compresses.
+
+    @property
+    def offset_bits(self) -> int:
+        """Offsets count words."""
+        return (self.segment_bytes // WORD).bit_length()
+
+    @property
+    def index_bits(self) -> int:
+        """The low bits of a segment's id are its place, and the rest count its reuses."""
+        return self.most.bit_length()
+
+    def end(self, segments: int) -> int:
+        return self.start + segments * self.segment_bytes
 
 
 class BlockLayout:
@@ -63,35 +115,64 @@ class BlockLayout:
         self.control = self._take(CONTROL_WORDS * WORD)
         self.seats = self._take(SEATS * SEAT_WORDS * WORD)
         header_bytes = PRIORITY + WORD if settings.priority else PRIORITY
-        self.offsets, self.slot_bytes = _place_columns(settings.schema, header_bytes)
+        schema, self.offsets = settings.schema, dict[Leaf, int]()
+        fixed = [leaf for leaf in schema.leaves if not leaf.field.mutable]
+        self.slot_bytes = self._place_columns(schema, fixed, header_bytes)
+        self.version_word = self.copy_bytes = 0  # `offsets` are those of the first copy.
+        if schema.mutable:
+            self.version_word, first_copy = self.slot_bytes, self.slot_bytes + WORD
+            self.copy_bytes = self._place_columns(schema, schema.mutable, first_copy) - first_copy
+            self.slot_bytes = first_copy + 2 * self.copy_bytes
         self.rows = self._take(settings.capacity * self.slot_bytes)
         self.rings = [
             self._place_ring(leaves, settings.capacity) for leaves in frame_groups(settings.schema)
         ]
         self.levels = _level_starts(settings.capacity)
         self.trees = {kind: self._take(4 * self.levels[-1]) for kind in _tree_kinds(settings)}
+        self.heap = self._place_heap(settings.capacity)
 
     def _take(self, nbytes: int) -> int:
         offset = self.nbytes
         self.nbytes = align(offset + nbytes, SECTION)
         return offset
 
+    def _place_columns(self, schema: Schema, leaves: list[Leaf], offset: int) -> int:
+        """Put what an n-step window reads from its later rows first. Return where they end."""
+        roles = [schema.reward, *schema.flags]
+        for leaf in sorted(leaves, key=lambda x: (x not in roles, not schema.from_last_step(x))):
+            alignment = WORD if isinstance(leaf.field, Frames) else leaf.field.dtype.itemsize
+            self.offsets[leaf] = align(offset, min(alignment, WORD))
+            offset = self.offsets[leaf] + stored_bytes(leaf)
+        return align(offset, WORD)
+
     def _place_ring(self, leaves: tuple[Leaf, ...], capacity: int) -> FrameRing:
         field = leaves[0].field
         assert isinstance(field, Frames)
+        frame_bytes = leaves[0].nbytes // field.stack
+        pieces = math.prod(field.shape[: field.axis]) if field.stack > 1 else 1
+        if any(leaf.is_compressed for leaf in leaves):
+            return FrameRing(leaves, field.stack, frame_bytes, pieces)
         spare = max(leaf.field.spare for leaf in leaves if isinstance(leaf.field, Frames))
         slots = capacity + max(math.ceil(spare * capacity), SPARE_STACKS * (field.stack + 1))
-        frame_bytes = leaves[0].nbytes // field.stack
-        return FrameRing(
-            leaves,
-            field.stack,
-            frame_bytes,
-            pieces=math.prod(field.shape[: field.axis]) if field.stack > 1 else 1,
-            slots=slots,
-            head=self._take(WORD),
-            tags=self._take(slots * TAG_BYTES),
-            frames=self._take(slots * frame_bytes),
-        )
+        places = map(self._take, (WORD, slots * TAG_BYTES, slots * frame_bytes))
+        return FrameRing(leaves, field.stack, frame_bytes, pieces, slots, *places)
+
+    def _place_heap(self, capacity: int) -> HeapLayout | None:
+        largest = [  # Of each frame that one row can add.
+            align(PACKED_HEADER + ring.frame_bytes, WORD)
+            for ring in self.rings
+            if not ring.slots
+            for _ in range(ring.stack * len(ring.leaves))
+        ]
+        if not largest:
+            return None
+        room = max(_FRAMES_PER_SEGMENT * max(largest), _LEAST_SEGMENT_BYTES)
+        segment_bytes = align(SEGMENT_HEADER + room, SECTION)
+        per_row = sum(largest) / (room - max(largest))
+        least = 2 + math.ceil(per_row)
+        most = math.ceil(1.25 * per_row * capacity) + _IDLE_SEGMENTS
+        most = max(min(most, _MOST_HEAP_BYTES // segment_bytes), least)
+        return HeapLayout(self._take(least * segment_bytes), segment_bytes, least, most)
 
 
 def align(offset: int, alignment: int) -> int:
@@ -119,17 +200,6 @@ def frame_groups(schema: Schema) -> list[tuple[Leaf, ...]]:
             groups.append((leaf, twin) if twin and split(twin) == split(leaf) else (leaf,))
             twins.update(groups[-1][1:])
     return groups
-
-
-def _place_columns(schema: Schema, offset: int) -> tuple[dict[Leaf, int], int]:
-    """Put what an n-step window reads from its later rows next to the links."""
-    offsets = {}
-    roles = [schema.reward, *schema.flags]
-    for leaf in sorted(schema.leaves, key=lambda x: (x not in roles, not schema.from_last_step(x))):
-        alignment = WORD if isinstance(leaf.field, Frames) else leaf.field.dtype.itemsize
-        offsets[leaf] = align(offset, min(alignment, WORD))
-        offset = offsets[leaf] + stored_bytes(leaf)
-    return offsets, align(offset, WORD)
 
 
 def _level_starts(capacity: int) -> list[int]:

@@ -24,7 +24,7 @@ def follow_link(row: int, row_id: int) -> tuple[int, bool]:
 
 
 @inline
-def _link_back(row: int, row_id: int) -> tuple[int, bool]:
+def link_back(row: int, row_id: int) -> tuple[int, bool]:
     link = atomics.load_relaxed(row + PREVIOUS_LINK)
     return (link >> 1 if 0 <= link >> 1 < row_id else PADDING), link & 1 != 0
 
@@ -38,14 +38,15 @@ def read_links(address: int, ids: np.ndarray, table: int) -> None:
         prefetch(ring.row_of(context, ids[min(index + _LOOK_AHEAD, len(ids) - 1)]))
         row_id, links = ids[index], links_at(table, index)
         row = ring.row_of(context, row_id)
-        links.marks, links.previous, links.priority = 0, PADDING, np.nan
+        links.marks, links.previous, links.next, links.priority = 0, PADDING, PADDING, np.nan
         if row_id >= lowest and ring.holds(row, row_id):
-            previous, first = _link_back(row, row_id)
-            _, ended = follow_link(row, row_id)
+            previous, first = link_back(row, row_id)
+            successor, ended = follow_link(row, row_id)
             bits = atomics.load_relaxed(row + PRIORITY) if context.prioritized else 0
             if ring.still_holds(row, row_id):
                 links.marks = LIVE | FIRST * first | ENDED * ended
-                links.previous, links.priority = previous, float32_from_bits(bits)
+                links.previous, links.next = previous, successor
+                links.priority = float32_from_bits(bits)
 
 
 @kernel(INT, INTS)
@@ -113,9 +114,10 @@ def _first_at_least(keys: np.ndarray, key: int) -> int:
     return low
 
 
-@kernel(INT, INTS, INTS, INT, INTS, INTS, INTS, INTS, nogil=False)
+@kernel(INT, INTS, INTS, INTS, INT, INTS, INTS, INTS, INTS, nogil=False)
 def aim_within_episodes(
     address: int,
+    dice: np.ndarray,
     ids: np.ndarray,
     hops: np.ndarray,
     length: int,
@@ -133,7 +135,7 @@ def aim_within_episodes(
         start, hops[index] = ids[index], 0
         if start >= 0:
             positions = lengths[_first_at_least(starts, start)] - length + 1
-            step = random.below(context, max(positions, 1))
+            step = random.below(dice, max(positions, 1))
             ids[index] = waypoints[_first_at_least(waypoint_starts, start) + step // WAYPOINT_HOPS]
             hops[index] = step % WAYPOINT_HOPS
             prefetch(ring.row_of(context, ids[index]))
@@ -176,7 +178,7 @@ def trace_windows(
             if row_id < lowest or not ring.holds(row, row_id):
                 ids[cell] = PADDING if column < burn_in else LOST
                 continue
-            previous, first = _link_back(row, row_id)
+            previous, first = link_back(row, row_id)
             is_first[cell] = first
             neighbour, boundary = follow_link(row, row_id) if forwards else (previous, first)
             step = 1 if forwards else -1

@@ -1,12 +1,10 @@
-"""Reading rewards and flags of any dtype, and writing returns."""
+"""Reading rewards of any dtype, and writing returns."""
 
 import math
 
 from shmreplay.kernels.jit import inline, routine
 from shmreplay.kernels.raw import float32s, float64s, int32s, int64s, uint8s
-from shmreplay.kernels.tables import Record, column_at
-
-BOOLEAN, SIGNED, UNSIGNED, FLOATING = map(ord, "biuf")
+from shmreplay.kernels.tables import BOOLEAN, FLOATING, SIGNED, UNSIGNED, Record
 
 
 @inline
@@ -64,23 +62,3 @@ def _to_half(value: float) -> int:
         return sign | (0x7E00 if math.isnan(value) else 0x7C00)
     exponent = max(math.frexp(value)[1] - 1, -14) if value else -14
     return sign | ((exponent + 14) << 10) + round(math.ldexp(abs(value), 10 - exponent))
-
-
-@inline
-def flag_is_set(column_address: int, row: int, agent: int) -> bool:
-    """A missing flag is never set, and a single one stands for all agents."""
-    if not column_address:
-        return False
-    column = column_at(column_address, 0)
-    return read_number(column, row, min(agent, column.size - 1)) != 0
-
-
-@inline
-def all_flagged(context: Record, row: int, other_flag: int) -> bool:
-    """Whether every agent is terminated, or has the flag in the column `other_flag`."""
-    for agent in range(context.agents):
-        if not flag_is_set(context.terminated, row, agent) and not flag_is_set(
-            other_flag, row, agent
-        ):
-            return False
-    return context.agents > 0

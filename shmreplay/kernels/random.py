@@ -1,10 +1,10 @@
-"""SplitMix64, with its state in the calling thread's context."""
+"""SplitMix64, whose state, the `dice`, is an array of one word."""
 
+import numpy as np
 from llvmlite import ir
 
 from shmreplay.kernels.jit import INT, inline, primitive
 from shmreplay.kernels.raw import I64
-from shmreplay.kernels.tables import Record
 
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 
@@ -24,9 +24,9 @@ def _scramble_below(builder: ir.IRBuilder, bits: ir.Value, bound: ir.Value) -> i
 
 
 @inline
-def below(context: Record, bound: int) -> int:
-    context.random = _advance(context.random)
-    return _scramble_below(context.random, bound)
+def below(dice: np.ndarray, bound: int) -> int:
+    dice[0] = _advance(dice[0])
+    return _scramble_below(dice[0], bound)
 
 
 @inline

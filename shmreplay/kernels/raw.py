@@ -49,6 +49,11 @@ def scratch(builder: ir.IRBuilder) -> ir.Value:
     return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(I64, CHUNK)), I64.as_pointer())
 
 
+@primitive(INT, types.CPointer(INT))
+def address_of_words(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
+    return builder.ptrtoint(words, I64)
+
+
 def _prefetch(write: int) -> Function:
     def emit(builder: ir.IRBuilder, address: ir.Value) -> None:
         arguments = pointer(builder, address, I8), I32(write), I32(3), I32(1)

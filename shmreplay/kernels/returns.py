@@ -1,20 +1,18 @@
-"""N-step windows. Those of a chunk advance together, one hop each, so that their misses overlap."""
+"""The passes over a chunk of rows that only some gathers make: n-step windows, and mutable fields.
+
+The gather has checked the first rows, and afterwards checks both the first and the last.
+"""
 
 import numpy as np
 
-from shmreplay.kernels import ring
-from shmreplay.kernels.jit import inline, routine
+from shmreplay.kernels import atomics, mutable, ring
+from shmreplay.kernels.flags import all_flagged, any_comes_back, flag_is_set
+from shmreplay.kernels.jit import INT, hook, inline
 from shmreplay.kernels.links import follow_link
-from shmreplay.kernels.numbers import (
-    BOOLEAN,
-    FLOATING,
-    all_flagged,
-    flag_is_set,
-    read_number,
-    write_float,
-)
+from shmreplay.kernels.numbers import read_number, write_float
 from shmreplay.kernels.raw import (
     Pointer,
+    copy_bytes,
     float32s,
     float64s,
     int64s,
@@ -22,7 +20,19 @@ from shmreplay.kernels.raw import (
     scratch,
     uint8s,
 )
-from shmreplay.kernels.tables import LOST, PADDING, Record, column_at
+from shmreplay.kernels.tables import (
+    BOOLEAN,
+    CONTEXT_RECORD,
+    FLOATING,
+    LOST,
+    PADDING,
+    PLAN_RECORD,
+    Record,
+    column_at,
+    output_at,
+)
+
+_passes, call_pass = hook(CONTEXT_RECORD, PLAN_RECORD, INT)
 
 
 @inline
@@ -72,24 +82,16 @@ def _write_results(
             write_float(cell, itemsize, sums[index * size + item])
 
 
-@routine
-def walk_windows(
-    context: Record,
-    plan: Record,
-    view: ring.View,
-    slab: int,
-    total: int,
-    places: Pointer,
-    first_rows: Pointer,
-    rows: Pointer,
-    ids: Pointer,
-    n_step: int,
-    gamma: float,
-) -> None:
-    """Move `rows` and `ids` to each window's last row, and write its return, discount and length.
+@_passes
+def walk_windows(context: Record, plan: Record, total: int) -> int:
+    """Find each window's last row, and write its return, discount and length.
 
-    The caller has checked the first rows, and afterwards checks both the first and the last.
+    The windows advance together, one hop each, so that their cache misses overlap.
     """
+    slab, n_step, gamma, has_agents = plan.slab, plan.n_step, plan.gamma, context.agents > 1
+    places, first_rows = int64s(plan.places), int64s(plan.rows)
+    rows, ids = int64s(plan.last_rows), int64s(plan.last_ids)
+    view = ring.view_from(context, ring.live_range(context)[0])
     reward, sums, lengths = (
         column_at(context.reward, 0),
         float64s(plan.sums),
@@ -112,7 +114,13 @@ def walk_windows(
             index = walking[walk]
             row, row_id = rows[index], ids[index]
             successor, ended = follow_link(row, row_id)
-            if steps == n_step or successor == PADDING or ended:
+            ended |= steps == n_step or successor == PADDING
+            if has_agents and not ended:  # One that plays again would get its next life's rewards.
+                following = ring.row_in(view, successor)
+                ended = any_comes_back(context, row, following)
+                if ended and not ring.still_holds(following, successor):
+                    ids[index] = LOST
+            if ended:
                 lengths[places[index]], powers[index] = steps, power
             elif ring.still_holds(row, row_id):
                 rows[index], ids[index] = ring.row_in(view, successor), successor
@@ -129,3 +137,53 @@ def walk_windows(
             else:
                 ids[index] = LOST
     _write_results(context, plan, slab, total, places, rows, powers)
+    return 0
+
+
+@inline
+def _copy_version(
+    context: Record, plan: Record, row: int, place: int, step: int, last: int
+) -> None:
+    """Copy what the batch takes from one step of a window, all from one update of that row."""
+    reward, rewards = column_at(context.reward, 0), float64s(plan.step_rewards)
+    while True:
+        count, fields = mutable.current(context, row)
+        for number in range(plan.fixed_count, plan.output_count):
+            output = output_at(plan.outputs, number)
+            if step == (last if output.from_last else 0):
+                target = plan.slab + output.target + place * output.nbytes
+                copy_bytes(target, fields + output.offset, output.nbytes)
+        for item in range(reward.size if plan.step_rewards else 0):
+            rewards[item] = read_number(reward, fields, item)
+        if mutable.still_current(context, row, count):
+            return
+
+
+@_passes
+def copy_mutable(context: Record, plan: Record, total: int) -> int:
+    """Copy the mutable fields. A mutable reward is summed anew, along the windows just found."""
+    places, ids = int64s(plan.places), int64s(plan.last_ids)
+    size = column_at(context.reward, 0).size if plan.step_rewards else 0
+    sums, rewards = float64s(plan.sums), float64s(plan.step_rewards)
+    for index in range(total):
+        if ids[index] == LOST:
+            continue
+        place, row = places[index], int64s(plan.rows)[index]
+        steps = int64s(plan.slab + plan.steps)[place] if plan.walk_windows else 1
+        row_id, power = atomics.load_relaxed(row) - 1, 1.0
+        for item in range(size):
+            sums[item] = -0.0
+        for step in range(steps):
+            _copy_version(context, plan, row, place, step, steps - 1)
+            for item in range(size):
+                sums[item] += power * rewards[item]
+            successor, _ = follow_link(row, row_id)
+            if not ring.still_holds(row, row_id):
+                ids[index] = LOST
+                break
+            # The walk before this one has seen the successor committed.
+            row, row_id, power = ring.row_of(context, successor), successor, power * plan.gamma
+        for item in range(size):
+            cell = plan.slab + plan.reward + (place * size + item) * plan.reward_itemsize
+            write_float(cell, plan.reward_itemsize, sums[item])
+    return 0

@@ -4,15 +4,16 @@
     -1 - seat  claimed by the handle in that seat
     id + 1     committed
 
-An id is committed at most once, so a copy made between two sightings of its stamp is whole.
-Nobody waits for a claimed slot: writers take another id and readers another row.
+This is a seqlock without the lock. An id is committed at most once, so a copy made between two
+sightings of its stamp is whole. Nobody waits for a claimed slot: writers take another id and
+readers another row.
 """
 
 import numpy as np
 
 from shmreplay.kernels import atomics
 from shmreplay.kernels.jit import inline
-from shmreplay.kernels.layout import ENTERED, FLOOR, HEAD, LEFT, WORD
+from shmreplay.kernels.layout import ENTERED, FLOOR, HEAD, HOLDS, LEFT, MAX_HOLDS, MAX_ID, WORD
 from shmreplay.kernels.raw import remainder
 from shmreplay.kernels.tables import Record
 
@@ -86,6 +87,18 @@ def live_range(context: Record) -> tuple[int, int]:
     floor = atomics.load_acquire(context.control + WORD * FLOOR)
     head = atomics.load_relaxed(context.control + WORD * HEAD)
     return max(floor, head - context.capacity, 0), head
+
+
+@inline
+def first_held(context: Record) -> int:
+    """The oldest row that a save still needs, or an id beyond all."""
+    held = 2 * MAX_ID
+    for number in range(MAX_HOLDS):
+        # Pairs with the fence in Hold.advance(): either the save sees what we did before this
+        # load, and starts after those rows, or we see its hold.
+        word = atomics.load_ordered(context.control + WORD * (HOLDS + number))
+        held = min(held, word - 1) if word else held
+    return held
 
 
 @inline

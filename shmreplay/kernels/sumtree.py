@@ -12,7 +12,7 @@ and of the mass in reverse order, which finds the smallest positive mass.
 import numpy as np
 
 from shmreplay.kernels import atomics, ring
-from shmreplay.kernels.jit import inline, routine
+from shmreplay.kernels.jit import INT, WORDS, hook, inline, routine
 from shmreplay.kernels.layout import (
     FAN_OUT,
     FLOOR,
@@ -32,7 +32,7 @@ from shmreplay.kernels.raw import (
     prefetch,
     scratch,
 )
-from shmreplay.kernels.tables import Record
+from shmreplay.kernels.tables import CONTEXT_RECORD, Record
 
 ENTRY = 4
 NODE = FAN_OUT * ENTRY
@@ -109,13 +109,13 @@ def _parents_of(entries: Pointer, count: int, nodes: int) -> int:
     return nodes
 
 
-@routine
-def refresh(context: Record, slots: Pointer, count: int) -> None:
-    """Derive the leaves of up to `CHUNK` slots anew, and all above them. Overwrites `slots`."""
+_refreshes, _call_refresh = hook(CONTEXT_RECORD, WORDS, INT)
+
+
+@_refreshes
+def refresh_trees(context: Record, slots: Pointer, count: int) -> int:
     trees = int64s(context.trees)
-    if count == 0 or not trees[SUM_TREE]:
-        return
-    # Each fence here pairs with the same fence in another refresh(): of two that store and then
+    # Each fence here pairs with the same fence in another call: of two that store and then
     # read what the other stored, at least one sees it. The first covers the caller's change.
     atomics.fence_full()
     used = scratch()
@@ -152,12 +152,20 @@ def refresh(context: Record, slots: Pointer, count: int) -> None:
                     atomics.store_entry(parent, summary)
                     atomics.fence_full()
                     summary = _summary(kind, below)
+    return 0
+
+
+@inline
+def refresh(context: Record, slots: Pointer, count: int) -> None:
+    """Derive the leaves of up to `CHUNK` slots anew, and all above them. Overwrites `slots`."""
+    if count and context.refresh:
+        _call_refresh(context.refresh, context, slots, count)
 
 
 @routine
 def refresh_ids(context: Record, first: int, end: int) -> None:
     """Refresh the slots of a range of ids."""
-    if not int64s(context.trees)[SUM_TREE]:
+    if not context.refresh:
         return
     slots = scratch()
     for start in range(max(first, end - context.capacity), end, CHUNK):

@@ -4,7 +4,7 @@ Each is a NumPy structured dtype on Python's side and a record, found by its add
 kernels' side. Addresses are absolute, and 0 means that there is none.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -19,12 +19,20 @@ Record = Any
 PADDING = -1
 LOST = -2
 
+# The kinds of dtype.
+BOOLEAN, SIGNED, UNSIGNED, FLOATING = map(ord, "biuf")
+
 # What is known of a row.
 LIVE, FIRST, ENDED = 1, 2, 4
 
 
-def _table(*integers: str, floats: tuple[str, ...] = ()) -> tuple[np.dtype, Function]:
-    """A dtype, and the function `(address, index)` that finds its records."""
+class Table(NamedTuple):
+    dtype: np.dtype
+    record: Any  # Numba's type, for a hook's arguments.
+    at: Function  # Finds a record, given `(address, index)`.
+
+
+def table(*integers: str, floats: tuple[str, ...] = ()) -> Table:
     members = [(name, np.int64) for name in integers] + [(name, np.float64) for name in floats]
     dtype = np.dtype(members, align=True)
 
@@ -32,11 +40,18 @@ def _table(*integers: str, floats: tuple[str, ...] = ()) -> tuple[np.dtype, Func
         record = builder.add(address, builder.mul(index, I64(dtype.itemsize)))
         return pointer(builder, record, ir.ArrayType(I8, dtype.itemsize))
 
-    return dtype, primitive(numba.from_dtype(dtype), INT, INT)(emit)
+    record = numba.from_dtype(dtype)
+    return Table(dtype, record, primitive(record, INT, INT)(emit))
+
+
+def fill(records: np.ndarray, index: int, **members: float) -> None:
+    record = records[index]
+    for name, value in members.items():
+        record[name] = value
 
 
 # One thread's view of one block.
-CONTEXT, context_at = _table(
+CONTEXT, CONTEXT_RECORD, context_at = table(
     "control",
     "seat",
     "claim",  # The stamp of a slot that this handle is writing.
@@ -56,15 +71,18 @@ CONTEXT, context_at = _table(
     "terminated",
     "truncated",
     "agents",  # 0 if there are no flags.
-    "random",  # The state of the random generator.
+    "version_word",  # Its offset in a row, if there are mutable fields,
+    "copy_bytes",  # and the distance between their two copies.
     "known_objects",
     "tally",  # Where this process counts its rows.
-    "written",  # How far a blocked write came.
+    "crowded",  # Set when rows expire early for want of room for frames.
+    "refresh",  # Hooks.
+    "store_stacks",
     floats=("alpha", "eps", "priority_limit"),
 )
 
 # One field of a row.
-COLUMN, column_at = _table(
+COLUMN, _, column_at = table(
     "offset",
     "nbytes",  # Of the whole value, also where the row holds only frame ids.
     "size",
@@ -81,25 +99,46 @@ COLUMN, column_at = _table(
     "source",  # The current call's input.
 )
 
-# One ring of frames.
-RING, ring_at = _table(
-    "head",
-    "tags",
-    "frames",
-    "slots",
+# The frames of one field and its twin.
+RING, RING_RECORD, ring_at = table(
     "frame_bytes",
     "stack",
     "pieces",
     "column",
     "twin",
-    "carry",  # Where a stream keeps the frame ids of its last stack.
     "watched",  # Whether a changed stack is a break in the episode.
+    "carry",  # Where a stream keeps the frame ids of its last stack,
+    "history",  # the ids of its last `stack` rows, oldest first,
+    "recent",  # and, if they are compressed, its last frames.
     "planes",  # Room for one stack, frame after frame.
     "addresses",  # Room for the address of each frame of two stacks.
+    "put",  # Hooks.
+    "compare",
+    "read",
+    "join",
+    "split",
+    "head",  # For plain frames.
+    "tags",
+    "frames",
+    "slots",
+    "heap",  # For compressed ones.
+    "unpacked",  # The last frames that this thread read.
+    "packing",  # Room for the changes of one frame.
+)
+
+# One thread's view of the heap of compressed frames.
+HEAP, _, heap_at = table(
+    "control",
+    "start",
+    "segment_bytes",
+    "offset_bits",
+    "index_bits",
+    "open_keys",  # The ids of the two segments that this thread appends to, or -1.
+    "open_patches",
 )
 
 # The start of a stream's state; the carried values follow it.
-STREAM, stream_at = _table(
+STREAM, _, stream_at = table(
     "started",
     "last",  # The id of the newest row, once started.
     "open",  # Whether that row's episode goes on.
@@ -108,24 +147,36 @@ STREAM, stream_at = _table(
 )
 
 # One array of a batch. While a stack is copied, the next row's stack at `warms` is prefetched.
-OUTPUT, output_at = _table("offset", "nbytes", "ring", "from_last", "target", "warms")
+OUTPUT, _, output_at = table("offset", "nbytes", "ring", "from_last", "target", "warms")
 
 # What a gather writes, as offsets into a slab; -1 for what is not wanted.
-PLAN, plan_at = _table(
+PLAN, PLAN_RECORD, plan_at = table(
+    "context",
     "outputs",
     "output_count",
-    "column_count",  # So many outputs come first and are no stacks.
+    "column_count",  # So many outputs come first and are no stacks. Stacks follow,
+    "fixed_count",  # up to here, and the rest are mutable.
     "reward",
     "reward_itemsize",
     "discount",
     "steps",
     "rewards_per_flag",  # 0 if a reward is terminated only when all agents are.
     "sums",  # Room for the returns of a chunk of rows,
-    "powers",  # and for their discounts.
+    "powers",  # for their discounts,
+    "step_rewards",  # and, only if a mutable reward is summed, for one row's.
     "streaming",  # Whether the batch is too large for the cache to keep.
     "step_bytes",  # How much of a row is read in the middle of an n-step window,
     "last_bytes",  # and at its end.
+    "walk_windows",  # Hooks.
+    "copy_mutable",
+    "slab",  # The rest describes the call under way, and its current chunk of rows.
+    "n_step",
+    "places",  # For each row, its place in the batch,
+    "rows",  # its address,
+    "last_rows",  # and the address and id of its window's last row. The id may become LOST.
+    "last_ids",
+    floats=("gamma",),
 )
 
 # What `read_links` tells of a row.
-LINKS, links_at = _table("marks", "previous", floats=("priority",))
+LINKS, _, links_at = table("marks", "previous", "next", floats=("priority",))

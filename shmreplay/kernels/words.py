@@ -19,6 +19,12 @@ def store_word(words: np.ndarray, index: int, value: int) -> None:
     atomics.store_release(address_of(words) + 8 * index, value)
 
 
+@kernel(INTS, INT, INT, nogil=False)
+def raise_word(words: np.ndarray, index: int, value: int) -> None:
+    """An ordered maximum; pairs with any acquire load of the word."""
+    atomics.fetch_max(address_of(words) + 8 * index, value)
+
+
 @kernel(nogil=False)
 def fence() -> None:
     atomics.fence_full()

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from shmreplay.kernels import atomics, inputs, priorities, ring, sumtree
-from shmreplay.kernels.frames import BLOCKED, CHANGED, CROWDED, store_frames
+from shmreplay.kernels import atomics, inputs, mutable, priorities, ring, sumtree
+from shmreplay.kernels.flags import all_flagged
+from shmreplay.kernels.frames.operations import HELD, NO_FREE_SLOT
+from shmreplay.kernels.frames.stacks import CHANGED, call_store_stacks
 from shmreplay.kernels.jit import FLOATS, INT, INTS, inline, kernel, routine
 from shmreplay.kernels.layout import (
     ADDED,
@@ -14,9 +16,9 @@ from shmreplay.kernels.layout import (
     NEXT_LINK,
     PREVIOUS_LINK,
     PRIORITY,
+    ROWS_IN,
     WORD,
 )
-from shmreplay.kernels.numbers import all_flagged
 from shmreplay.kernels.raw import CACHE_LINE, copy_bytes, prefetch_to_write, same_bytes, scratch
 from shmreplay.kernels.tables import (
     ENDED,
@@ -25,36 +27,32 @@ from shmreplay.kernels.tables import (
     Record,
     column_at,
     context_at,
-    ring_at,
     stream_at,
 )
 
-# Outcomes of write_rows(). Any other is the index of a value that Python must convert.
-WRITTEN = -1
-WRITTEN_BUT_CROWDED = -2
-NO_FREE_SLOT = -3
-BAD_PRIORITY = -4
+# Outcomes of write_rows(), besides the reasons in `frames.operations`. Any other is the index of
+# a value that Python must convert.
+WRITTEN = -4
+WRITTEN_BUT_CROWDED = -5
+BAD_PRIORITY = -6
+
+Progress = tuple[int, int, int, int]  # The outcome, rows done, and the range of ids not yet used.
 
 IDS_AT_ONCE = 64  # Bounds the ids that a killed writer leaves without a row.
-_BRIEF_BYTES = 16_384  # Less is copied faster than the GIL changes hands.
 _PREFETCH_BYTES = 4096
 
 
 @inline
 def _store_values(context: Record, row: int, row_id: int, index: int, stream: int) -> int:
-    """Copy input row `index` into a claimed slot, and compare it with the stream's last row."""
-    started = stream_at(stream, 0).started
+    """Copy input row `index` into a claimed slot, and compare it with the stream's last row.
+
+    Gives 0, `CHANGED`, or why the write must stop.
+    """
     report = 0
-    for number in range(context.ring_count):
-        frames = ring_at(context.rings, number)
-        carried = stream + frames.carry if started else 0
-        report |= store_frames(context, frames, row, row_id, index, carried)
-    if report & BLOCKED:
-        return report
-    for number in range(context.ring_count):
-        frames = ring_at(context.rings, number)
-        newest = column_at(frames.twin if frames.twin else frames.column, 0)
-        copy_bytes(stream + frames.carry, row + newest.offset, WORD * frames.stack)
+    if context.ring_count:
+        report = call_store_stacks(context.store_stacks, context, row, row_id, index, stream)
+        if report < 0:
+            return report
     for number in range(context.column_count):
         column = column_at(context.columns, number)
         nbytes = column.nbytes
@@ -94,16 +92,18 @@ def _write(
     context: Record,
     streams: int,
     stream_bytes: int,
-    start: int,
     ids: np.ndarray,
     lanes: np.ndarray,
     given: np.ndarray,
     marks: np.ndarray,
-) -> int:
+    index: int,
+    next_id: int,
+    end_id: int,
+) -> Progress:
     default = priorities.default_bits(context) if context.prioritized else 0
     slots = scratch()
-    next_id = end_id = touched = refused = highest = report = added = episodes = breaks = 0
-    index = start
+    touched = refused = highest = added = episodes = breaks = 0
+    outcome, held = NO_FREE_SLOT, ring.first_held(context) if next_id < end_id else 0
     while index < len(ids) and refused <= context.capacity + IDS_AT_ONCE:
         address = streams + stream_bytes * (lanes[index] if len(lanes) else index)
         stream = stream_at(address, 0)
@@ -111,7 +111,8 @@ def _write(
             stream.drop, ids[index] = 0, PADDING
             index += 1
             continue
-        if next_id == end_id:
+        # A signal handler may have added to the stream while this call was stopped.
+        if next_id == end_id or (stream.started and next_id < stream.last):
             sumtree.refresh(context, slots, touched)
             touched, wanted = 0, 1
             for later in range(
@@ -120,7 +121,10 @@ def _write(
                 lane = lanes[later] if len(lanes) else later
                 wanted += 1 - stream_at(streams + stream_bytes * lane, 0).drop
             next_id = _take_ids(context, wanted)
-            end_id = next_id + wanted
+            end_id, held = next_id + wanted, ring.first_held(context)
+        if next_id - context.capacity >= held:
+            outcome = HELD
+            break
         row_id = next_id
         next_id += 1
         slots[touched] = ring.slot_of(context, row_id)
@@ -130,18 +134,22 @@ def _write(
         if expired or not ring.claim(row, row_id, context.claim):
             refused += 1
             continue
+        if context.version_word and not mutable.start_anew(context, row):
+            atomics.store_relaxed(row, 0)
+            refused += 1
+            continue
         refused = 0
 
         stored = _store_values(context, row, row_id, index, address)
-        report |= stored
-        if stored & BLOCKED:
+        if stored < 0:  # The id was never committed, so it can be used when the call goes on.
             atomics.store_relaxed(row, 0)
+            outcome, next_id = stored, row_id
             break
         flagged = all_flagged(context, row, context.truncated)
         if len(marks):
             first, ended = marks[index] & FIRST != 0, marks[index] & ENDED != 0
         else:
-            first, ended = not stream.open or stored & CHANGED != 0, flagged
+            first, ended = not stream.open or stored == CHANGED, flagged
         previous = stream.last if stream.started else row_id
         atomics.store_relaxed(row + NEXT_LINK, row_id << 1 | ended)
         atomics.store_relaxed(row + PREVIOUS_LINK, previous << 1 | first)
@@ -164,48 +172,54 @@ def _write(
 
     priorities.note_highest(context, highest)
     sumtree.refresh(context, slots, touched)
+    sumtree.refresh_ids(context, next_id, end_id)
+    atomics.fetch_add(context.seat + WORD * ROWS_IN, added)
     atomics.fetch_add(context.control + WORD * ADDED, added)
     atomics.fetch_add(context.tally, added)
     if episodes:
         atomics.fetch_add(context.control + WORD * EPISODES, episodes)
         atomics.fetch_add(context.control + WORD * BREAKS, breaks)
-    context.written = index
-    if index < len(ids):
-        return NO_FREE_SLOT
-    return WRITTEN_BUT_CROWDED if report & CROWDED else WRITTEN
+    if index == len(ids):
+        outcome, context.crowded = WRITTEN_BUT_CROWDED if context.crowded else WRITTEN, 0
+    return outcome, index, next_id, end_id
 
 
-@kernel(INT, INT, INT, INT, INT, INTS, INTS, FLOATS, INTS, nogil=False)
+@kernel(INT, INT, INT, INT, INTS, INTS, FLOATS, INTS, INT, INT, INT, nogil=False)
 def write_rows(
     address: int,
     values: int,
     streams: int,
     stream_bytes: int,
-    start: int,
     ids: np.ndarray,
     lanes: np.ndarray,
     given: np.ndarray,
     marks: np.ndarray,
-) -> int:
-    """Store input rows from `start` on, and fill in their `ids`.
+    index: int,
+    next_id: int,
+    end_id: int,
+) -> Progress:
+    """Store input rows, and fill in their `ids`.
 
     `values` is the address of a list with one item per column. Row i continues stream `lanes[i]`,
     or stream i; `stream_bytes=0` makes them all one. `given` has no priority, one, or one per row.
-    `marks`, if not empty, says where episodes start and end, in place of the values.
+    `marks`, if not empty, says where episodes start and end, in place of the values. The last
+    three arguments are zeros, or the `Progress` of a call that had to stop.
     """
     context = context_at(address, 0)
     misfit = inputs.find_sources(context, values, len(ids))
     if misfit != inputs.ALL_FOUND:
-        return misfit
+        return misfit, index, next_id, end_id
     if not priorities.all_valid(given, context.priority_limit):
-        return BAD_PRIORITY
-    thread = inputs.release_gil() if len(ids) * context.value_bytes > _BRIEF_BYTES else 0
+        return BAD_PRIORITY, index, next_id, end_id
+    thread = inputs.release_gil() if len(ids) * context.value_bytes > inputs.BRIEF_BYTES else 0
     ring.enter(context)
-    outcome = _write(context, streams, stream_bytes, start, ids, lanes, given, marks)
+    progress = _write(
+        context, streams, stream_bytes, ids, lanes, given, marks, index, next_id, end_id
+    )
     ring.leave(context)
     if thread:
         inputs.take_gil(thread)
-    return outcome
+    return progress
 
 
 @kernel(INT, INT, INT, INTS, nogil=False)

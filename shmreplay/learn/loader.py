@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import ClosedError
+from shmreplay.sampling.destination import next_draw_into
 from shmreplay.support import checks, waiting
+from shmreplay.support.forks import register_at_fork
 
 if TYPE_CHECKING:
     import torch
@@ -183,10 +185,13 @@ class _Prefetcher:
 
     def _run(self) -> None:
         try:
-            with waiting.alarm(self._check_open), self._transfer.sending(self._buffer):
+            with waiting.alarm(self._check_open), self._transfer.sending():
                 while not self._stopped:
                     if self._ready.qsize() < self._depth:
-                        self._ready.put(self._transfer.send(self._draw(self._drawn)))
+                        with next_draw_into(self._transfer.destination):
+                            batch = self._draw(self._drawn)
+                        self._ready.put(self._transfer.send(batch))
+                        del batch
                         self._drawn += 1
                     else:
                         self._wakeups.get()
@@ -199,7 +204,7 @@ class _Prefetcher:
 
 
 _prefetchers: weakref.WeakSet[_Prefetcher] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_prefetchers.clear)
+register_at_fork(after_in_child=_prefetchers.clear)
 
 
 @atexit.register

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import EmptyError, SchemaError
-from shmreplay.schema.leaves import NEXT_PREFIX, Schema
+from shmreplay.schema.leaves import Schema
+from shmreplay.schema.roles import NEXT_PREFIX
 from shmreplay.support import nested
 from shmreplay.support.arrays import is_tensor, to_array
 from shmreplay.support.nested import nest
@@ -175,7 +176,7 @@ class Scaler:
         if not names:
             raise SchemaError(f"this Scaler is for {self._field!r}; the batch has {list(batch)}")
         apply = functools.partial(_Scale.apply, mask=batch.mask)
-        return batch._replace(**{name: self._each(batch[name], apply) for name in names})
+        return batch.replace(**{name: self._each(batch[name], apply) for name in names})
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the tensors cached for devices, so that loading needs neither torch nor a GPU.

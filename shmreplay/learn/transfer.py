@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 import torch
 
+from shmreplay.batch import map_arrays
+from shmreplay.sampling.destination import ANYWHERE, Destination
+
 if TYPE_CHECKING:
     from shmreplay.batch import Batch
-    from shmreplay.buffer import ReplayBuffer
 
 SLABS = 2  # One is gathered into while the other is copied from.
 
@@ -20,8 +22,10 @@ SLABS = 2  # One is gathered into while the other is copied from.
 class Transfer(Protocol):
     """The loader's thread calls `send` inside `sending`; the learner's thread calls `receive`."""
 
-    def sending(self, buffer: ReplayBuffer) -> contextlib.AbstractContextManager[None]:
-        """Prepare this thread's draws from `buffer`, and let go of their memory afterwards."""
+    destination: Destination  # Where its batches must be gathered.
+
+    def sending(self) -> contextlib.AbstractContextManager[None]:
+        """Prepare this thread's draws, and let go of their memory afterwards."""
 
     def send(self, batch: Batch) -> Any:
         """Start this thread's latest draw on its way, and return a parcel for `receive`."""
@@ -58,8 +62,9 @@ class PlainTransfer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.destination = ANYWHERE
 
-    def sending(self, buffer: ReplayBuffer) -> contextlib.AbstractContextManager[None]:
+    def sending(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def send(self, batch: Batch) -> Batch:
@@ -89,12 +94,12 @@ class CudaTransfer:
         self._stream = torch.cuda.Stream(device)
         self._slabs: list[PinnedSlab] = []  # The first is the one being filled.
         self._filled_bytes = 0
+        self.destination = Destination(self._allocate)
 
     @contextlib.contextmanager
-    def sending(self, buffer: ReplayBuffer) -> Iterator[None]:
+    def sending(self) -> Iterator[None]:
         torch.cuda.set_device(self._device)  # A new thread would make a context on device 0.
         self._slabs = [PinnedSlab() for _ in range(SLABS)]
-        buffer._gather_into(self._allocate)
         try:
             yield
         finally:
@@ -124,7 +129,7 @@ class CudaTransfer:
         slab.copied.record(self._stream)
         start = slab.memory.data_ptr()
         # Views read nothing, so they are cut here, where it costs the learner no time.
-        tensors = batch._map(lambda array: _view(memory, array.ctypes.data - start, array))
+        tensors = map_arrays(batch, lambda array: _view(memory, array.ctypes.data - start, array))
         return tensors, memory, slab.copied
 
     def receive(self, parcel: tuple[Batch, torch.Tensor, torch.cuda.Event]) -> Batch:

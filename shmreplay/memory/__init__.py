@@ -1,1 +1,1 @@
-"""Named blocks of shared memory: their files, locks, header and layout."""
+"""Named blocks of shared memory: their files, locks and header. Only this package needs Linux."""

@@ -3,33 +3,68 @@
 import contextlib
 import errno
 import os
+import secrets
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from shmreplay.errors import FormatError
 from shmreplay.memory import files, header, mapping, names, room
 from shmreplay.memory.locks import LockFile
-from shmreplay.support import waiting
+from shmreplay.memory.system import OpenFile, reopen
+from shmreplay.support import text, waiting
 
 # How long a dead name may stay while another process is removing it.
 _REMOVAL_PATIENCE = 0.1
+# A block that grew into the very last pages would call the OOM killer on its own users.
+_MEMORY_LEFT_FREE = 32 << 20
+_FULL = (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG)
 
 
 class Block:
     """The locks go when this object does; the pages, when the last view of `body` does."""
 
-    def __init__(self, descriptor: int, name: str, path: str, kind: str) -> None:
+    def __init__(self, file: OpenFile, name: str, path: str, kind: str) -> None:
         self.name = name
         self.path = path
         self.directory = os.path.dirname(path)
-        self.header = header.read(descriptor, path)
+        self.header = header.read(file, path)
         if self.header.kind != kind:
             raise FormatError(f"{name!r} names a {self.header.kind} block, not a {kind} block")
-        self.file = os.fstat(descriptor)
-        self.nbytes = self.file.st_size
-        self.locks = LockFile(descriptor)
-        self.body = mapping.map_file(descriptor, self.nbytes)[self.header.body_offset :]
+        self.file = os.fstat(file.fileno())
+        self.in_memory = room.is_in_memory(self.directory)
+        self.locks = LockFile(file)
+        self.body = self.map_body(self.header.body_bytes)
         self._creator_pid: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return os.fstat(self.locks.file.fileno()).st_size
+
+    def map_body(self, nbytes: int, scattered: bool = False) -> np.ndarray:
+        """Another mapping of the body, which may reach past the file's present end."""
+        with reopen(self.locks.file) as file:
+            whole = mapping.map_file(file, self.header.body_offset + nbytes, scattered)
+        return whole[self.header.body_offset :]
+
+    def grow(self, body: np.ndarray, nbytes: int) -> None:
+        """Append zeros, as far as there is room. `body` is a mapping that reaches that far.
+
+        Appending overwrites nothing, so any number of processes may do it, or die in it.
+        """
+        if self.in_memory and room.free_memory() < nbytes + _MEMORY_LEFT_FREE:
+            return
+        before = self.nbytes
+        try:
+            with reopen(self.locks.file, os.O_APPEND) as file:
+                written = os.write(file.fileno(), bytes(nbytes))
+        except OSError as error:
+            if error.errno not in _FULL:
+                raise
+            return
+        if self.in_memory:
+            mapping.collapse(body, before - self.header.body_offset, written)
 
     @classmethod
     def create(
@@ -42,6 +77,8 @@ class Block:
         name: str | None = None,
         directory: names.Directory = None,
         persist: bool = False,
+        version: int = 1,
+        smaller: str = "",
     ) -> "Block":
         """Reserve every page, let `fill` write the body, and only then give the block its name."""
         name = names.new_name() if name is None else name
@@ -54,16 +91,18 @@ class Block:
             names.remove_dead(swept)
         if not waiting.poll(lambda: not os.path.lexists(path), _REMOVAL_PATIENCE):
             raise _name_taken(name, path)
-        encoded = header.encode(kind, bool(persist), settings, body_bytes)
-        room.require_room(folder, len(encoded) + body_bytes)
-        with files.unnamed(folder, 0o600) as descriptor:
-            _reserve(descriptor, folder, encoded, body_bytes)
-            block = cls(descriptor, name, path, kind)
+        room.require_room(folder, body_bytes + header.PAGE, smaller)
+        settings = {**settings, "token": secrets.token_hex(16)}
+        encoded = header.encode(kind, bool(persist), settings, body_bytes, version)
+        with files.unnamed(folder, 0o600) as file:
+            if not _reserve(file, folder, encoded, body_bytes):
+                raise room.no_room(folder, len(encoded) + body_bytes, smaller)
+            block = cls(file, name, path, kind)
             block.locks.try_lock(names.CREATOR_LOCK)
             block._creator_pid = os.getpid()
             fill(block)
             try:
-                files.link(descriptor, path)
+                files.link(file, path)
             except FileExistsError:
                 raise _name_taken(name, path) from None
         return block
@@ -76,8 +115,8 @@ class Block:
         found: list[Block] = []
 
         def look() -> bool:
-            with contextlib.suppress(FileNotFoundError), names.open_own(path) as descriptor:
-                block = cls(descriptor, name, path, kind)
+            with contextlib.suppress(FileNotFoundError), names.open_own(path) as file:
+                block = cls(file, name, path, kind)
                 if not names.is_dead(block.header, block.locks):
                     found.append(block)
             return bool(found)
@@ -95,25 +134,27 @@ class Block:
             names.unlink_if_same(self.path, self.file)
 
 
-def _reserve(descriptor: int, folder: str, encoded_header: bytes, body_bytes: int) -> None:
-    nbytes = len(encoded_header) + body_bytes
+def _reserve(file: OpenFile, folder: str, encoded_header: bytes, body_bytes: int) -> bool:
+    nbytes, descriptor = len(encoded_header) + body_bytes, file.fileno()
     try:
         os.ftruncate(descriptor, nbytes)
         if nbytes >= mapping.HUGE_PAGE and room.is_in_memory(folder):
-            mapping.prefer_huge_pages(descriptor, mapping.map_file(descriptor, nbytes))
+            mapping.prefer_huge_pages(file, mapping.map_file(file, nbytes))
         os.posix_fallocate(descriptor, 0, nbytes)
         os.pwrite(descriptor, encoded_header, 0)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in _FULL:
             raise
         os.ftruncate(descriptor, 0)
-        raise room.no_room(folder, nbytes) from None
+        return False
+    return True
 
 
 def _name_taken(name: str, path: str) -> FileExistsError:
     folder = os.path.dirname(path)
-    where = "" if folder == names.SHARED_MEMORY else f" -d {folder}"
+    where = [] if folder == names.SHARED_MEMORY else ["-d", folder]
+    words = [*where, "--", name] if name.startswith("-") else [name, *where]
     return FileExistsError(
-        f"the name {name!r} is taken by {path}. Attach to it, choose another name, or remove it "
-        f"with unlink() or `shmreplay rm {name}{where}`."
+        f"the name {name!r} is taken by {text.printable(path)}. Attach to it, choose another "
+        f"name, or remove it with unlink() or `{text.command('shmreplay', 'rm', *words)}`."
     )

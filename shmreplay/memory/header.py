@@ -11,9 +11,11 @@ import zlib
 from typing import Any, NamedTuple
 
 from shmreplay.errors import FormatError
+from shmreplay.memory.system import OpenFile
 
 MAGIC = b"SHMRPLAY"
-LAYOUT_VERSION = 1
+LAYOUT_VERSIONS = (1, 2)
+GROWS_FROM = 2  # From this version on, a file may go on past its body.
 MAX_JSON_BYTES = 32 << 20
 PAGE = 4096
 
@@ -26,28 +28,38 @@ class Header(NamedTuple):
     settings: dict[str, Any]
     body_offset: int
     body_bytes: int
+    version: int
+
+    @property
+    def token(self) -> Any:
+        """What tells this block from any other that had or will have its name."""
+        return self.settings.get("token")
 
 
-def encode(kind: str, persist: bool, settings: dict[str, Any], body_bytes: int) -> bytes:
+def encode(
+    kind: str, persist: bool, settings: dict[str, Any], body_bytes: int, version: int = 1
+) -> bytes:
     """A header, padded to whole pages."""
     text = json.dumps({"kind": kind, "persist": persist, "settings": settings}).encode()
-    prefix = _PREFIX.pack(MAGIC, LAYOUT_VERSION, len(text), body_bytes, zlib.crc32(text))
+    prefix = _PREFIX.pack(MAGIC, version, len(text), body_bytes, zlib.crc32(text))
     return (prefix + text).ljust(_body_offset(len(text)), b"\0")
 
 
-def read(descriptor: int, path: str) -> Header:
+def read(file: OpenFile, path: str) -> Header:
     """Parse and check a block's header without mapping it."""
+    descriptor = file.fileno()
     prefix = os.pread(descriptor, _PREFIX.size, 0)
     if len(prefix) < _PREFIX.size or not prefix.startswith(MAGIC):
         raise damaged(path, "it does not start like a shmreplay block")
     _, version, json_bytes, body_bytes, checksum = _PREFIX.unpack(prefix)
-    if version != LAYOUT_VERSION:
+    if version not in LAYOUT_VERSIONS:
         raise FormatError(
-            f"{path} has layout version {version} and this release reads version "
-            f"{LAYOUT_VERSION}. Use the release that made it; save() and load() move rows across."
+            f"{path} has layout version {version} and this release reads versions up to "
+            f"{LAYOUT_VERSIONS[-1]}. Use the release that made it; save() and load() move rows "
+            "to later ones."
         )
     size, expected = os.fstat(descriptor).st_size, _body_offset(json_bytes) + body_bytes
-    if json_bytes > MAX_JSON_BYTES or size != expected:
+    if json_bytes > MAX_JSON_BYTES or size < expected or (size > expected and version < GROWS_FROM):
         raise damaged(path, f"it has {size:,} bytes and its header asks for {expected:,}")
     text = os.pread(descriptor, json_bytes, _PREFIX.size)
     if zlib.crc32(text) != checksum:
@@ -55,7 +67,9 @@ def read(descriptor: int, path: str) -> Header:
     try:
         match json.loads(text):
             case {"kind": str(kind), "persist": bool(persist), "settings": dict(settings)}:
-                return Header(kind, persist, settings, _body_offset(json_bytes), body_bytes)
+                return Header(
+                    kind, persist, settings, _body_offset(json_bytes), body_bytes, version
+                )
     except (ValueError, RecursionError):
         pass
     raise damaged(path, "its header cannot be parsed")

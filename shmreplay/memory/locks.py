@@ -5,11 +5,17 @@ mapping would keep alive; so each `LockFile` has a description of its own that i
 and a forked child swaps it for a new one.
 """
 
-import fcntl
 import os
 import struct
+import sys
 import threading
 import weakref
+
+from shmreplay.memory.system import OpenFile, reopen
+from shmreplay.support.forks import register_at_fork
+
+if sys.platform != "win32":
+    import fcntl
 
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -17,19 +23,24 @@ _open_files: "weakref.WeakSet[LockFile]" = weakref.WeakSet()
 _no_fork = threading.RLock()  # A child must not inherit a description that is not yet listed.
 
 
-def reopen(descriptor: int) -> int:
-    """A new description of the same file, even if that has lost its name."""
-    return os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
-
-
 class LockFile:
-    """Numbered locks on one file, all released when this object is collected."""
+    """Numbered locks on one file, all released when this object is closed or collected."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, file: OpenFile) -> None:
         with _no_fork:
-            self._descriptor = reopen(descriptor)
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self.file = reopen(file)
             _open_files.add(self)
+
+    def __enter__(self) -> "LockFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with _no_fork:
+            _open_files.discard(self)
+            self.file.close()
 
     def try_lock(self, number: int) -> bool:
         try:
@@ -46,12 +57,11 @@ class LockFile:
 
     def _request(self, command: int, kind: int, number: int) -> int:
         request = _FLOCK.pack(kind, os.SEEK_SET, number, 1, 0)
-        return _FLOCK.unpack(fcntl.fcntl(self._descriptor, command, request))[0]
+        return _FLOCK.unpack(fcntl.fcntl(self.file, command, request))[0]
 
     def _drop_inherited_locks(self) -> None:
-        fresh = reopen(self._descriptor)
-        os.dup2(fresh, self._descriptor, inheritable=False)
-        os.close(fresh)
+        with reopen(self.file) as fresh:
+            os.dup2(fresh.fileno(), self.file.fileno(), inheritable=False)
 
 
 def _after_fork_in_child() -> None:
@@ -60,6 +70,6 @@ def _after_fork_in_child() -> None:
         file._drop_inherited_locks()
 
 
-os.register_at_fork(
+register_at_fork(
     before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_after_fork_in_child
 )

@@ -1,36 +1,32 @@
 """A file's pages as a NumPy array, which stay mapped for as long as any view of it lives.
 
-Python's own `mmap` cannot align to a huge page, and keeps a descriptor per mapping.
+Python's own `mmap` cannot align to a huge page, and keeps a descriptor per mapping. So it only
+reserves the addresses, and the file is mapped over them.
 """
 
 import ctypes
+import errno
 import mmap
 import os
-import weakref
 
 import numpy as np
+
+from shmreplay.memory.system import OpenFile, libc
+from shmreplay.support.arrays import address_of
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
-_FAILED = ctypes.c_void_p(-1).value
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class _Pages:
-    def __init__(self, descriptor: int, nbytes: int) -> None:
-        span = nbytes + HUGE_PAGE
-        reserved = _map(None, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        # Daemon threads may still be inside a kernel when the interpreter exits.
-        weakref.finalize(self, _libc.munmap, reserved, span).atexit = False
-        address = reserved + -reserved % HUGE_PAGE
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        _map(address, nbytes, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
+    def __init__(self, file: OpenFile, nbytes: int) -> None:
+        self._reserved = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE, 0)
+        start = address_of(np.frombuffer(self._reserved, np.uint8))
+        address = start + -start % HUGE_PAGE
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if libc().mmap(address, nbytes, access, flags, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.__array_interface__ = {
             "version": 3,
             "data": (address, False),
@@ -39,22 +35,32 @@ class _Pages:
         }
 
 
-def _map(address: int | None, nbytes: int, access: int, flags: int, descriptor: int) -> int:
-    mapped = _libc.mmap(address, nbytes, access, flags, descriptor, 0)
-    if mapped == _FAILED:
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot map {nbytes:,} bytes: {os.strerror(code)}")
-    return mapped
+def map_file(file: OpenFile, nbytes: int, scattered: bool = False) -> np.ndarray:
+    """With `scattered`, a page that is read from disk does not bring megabytes of neighbours."""
+    try:
+        memory = np.asarray(_Pages(file, nbytes))
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        raise MemoryError(
+            f"the block needs {nbytes / 2**20:,.0f} MiB of addresses, and this process may not "
+            "have that many. Raise its limit on virtual memory (ulimit -v)."
+        ) from None
+    if scattered:
+        libc().madvise(address_of(memory), nbytes, mmap.MADV_RANDOM)
+    return memory
 
 
-def map_file(descriptor: int, nbytes: int) -> np.ndarray:
-    return np.asarray(_Pages(descriptor, nbytes))
-
-
-def prefer_huge_pages(descriptor: int, memory: np.ndarray) -> None:
+def prefer_huge_pages(file: OpenFile, memory: np.ndarray) -> None:
     """Back a new, sparse block with huge pages where Linux allows: random reads miss less."""
-    address = memory.ctypes.data
     for offset in range(0, len(memory) - HUGE_PAGE + 1, HUGE_PAGE):
-        os.pwrite(descriptor, b"\0", offset)  # Only a range that has a page can be collapsed.
-        if _libc.madvise(address + offset, HUGE_PAGE, _MADV_COLLAPSE):
+        os.pwrite(file.fileno(), b"\0", offset)  # Only a range that has a page can be collapsed.
+        if not collapse(memory, offset, HUGE_PAGE):
             return
+
+
+def collapse(memory: np.ndarray, offset: int, nbytes: int) -> bool:
+    """Make huge pages of those that end in this part of `memory`, if Linux allows."""
+    start = address_of(memory) + offset
+    start, end = (address - address % HUGE_PAGE for address in (start, start + nbytes))
+    return start == end or not libc().madvise(start, end - start, _MADV_COLLAPSE)

@@ -8,11 +8,11 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Iterator
 
 from shmreplay.errors import FormatError
-from shmreplay.memory import header
+from shmreplay.memory import files, header
 from shmreplay.memory.locks import LockFile
+from shmreplay.memory.system import OpenFile, open_file, require_linux
 
 SHARED_MEMORY = "/dev/shm"
 PREFIX = "shmreplay."
@@ -30,7 +30,10 @@ def new_name() -> str:
 
 
 def resolve(directory: Directory) -> str:
-    return SHARED_MEMORY if directory is None else os.path.abspath(os.path.expanduser(directory))
+    require_linux()
+    if directory is None:
+        return SHARED_MEMORY
+    return os.path.abspath(os.path.expanduser(os.fsdecode(directory)))
 
 
 def path_of(name: str, directory: Directory) -> str:
@@ -49,27 +52,26 @@ def list_names(directory: Directory) -> list[str]:
     return [file.removeprefix(PREFIX) for file in files if file.startswith(PREFIX)]
 
 
-@contextlib.contextmanager
-def open_own(path: str) -> Iterator[int]:
+def open_own(path: str) -> OpenFile:
     """Open a block's file, unless somebody else could have put it there or could change it."""
     remedy = "Remove it or choose another name."
     try:
-        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+        file = open_file(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         if error.errno in (errno.ELOOP, errno.EISDIR, errno.ENXIO):
             raise PermissionError(f"{path} is a symlink or not a regular file. {remedy}") from None
         raise
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise PermissionError(f"{path} is not a regular file. {remedy}")
-        if status.st_uid != os.geteuid():
-            raise PermissionError(f"{path} belongs to another user, uid {status.st_uid}. {remedy}")
-        if status.st_mode & 0o022:
-            raise PermissionError(f"other users can write to {path}. Give it mode 0600.")
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        problem = f"{path} is not a regular file. {remedy}"
+    elif status.st_uid != os.geteuid():
+        problem = f"{path} belongs to another user, uid {status.st_uid}. {remedy}"
+    elif status.st_mode & 0o022:
+        problem = f"other users can write to {path}. Give it mode 0600."
+    else:
+        return file
+    file.close()
+    raise PermissionError(problem)
 
 
 def is_dead(block_header: header.Header, locks: LockFile) -> bool:
@@ -77,7 +79,7 @@ def is_dead(block_header: header.Header, locks: LockFile) -> bool:
 
 
 def unlink_if_same(path: str, file: os.stat_result) -> bool:
-    """Remove a name, unless it has since gone to another block."""
+    """Remove the name of a file that is open, unless it has since gone to another block."""
     with contextlib.suppress(FileNotFoundError):
         if os.path.samestat(os.lstat(path), file):
             os.unlink(path)
@@ -85,18 +87,27 @@ def unlink_if_same(path: str, file: os.stat_result) -> bool:
     return False
 
 
+def unlink_if_token(path: str, file: os.stat_result, token: str) -> None:
+    """The same for a file that may be long gone, so that another may have its inode."""
+    with contextlib.suppress(FileNotFoundError, FormatError):
+        if os.path.samestat(os.lstat(path), file):
+            with open_file(path, os.O_RDONLY | os.O_NONBLOCK) as found:
+                if header.read(found, path).token == token:
+                    unlink_if_same(path, file)
+
+
 def remove_if_dead(path: str) -> bool:
     """Remove a block whose creator was killed. Anything not understood is left alone."""
-    with contextlib.suppress(OSError, FormatError), open_own(path) as descriptor:
-        locks = LockFile(descriptor)
+    with contextlib.suppress(OSError, FormatError), open_own(path) as file, LockFile(file) as locks:
         # The lock stops a second remover from taking a name that has just been reused.
-        if is_dead(header.read(descriptor, path), locks) and locks.try_lock(REMOVAL_LOCK):
-            return unlink_if_same(path, os.fstat(descriptor))
+        if is_dead(header.read(file, path), locks) and locks.try_lock(REMOVAL_LOCK):
+            return unlink_if_same(path, os.fstat(file.fileno()))
     return False
 
 
 def remove_dead(directory: Directory) -> list[str]:
-    """Remove the dead blocks of a directory and return their names."""
+    """Remove the dead blocks of a directory, also half-made ones, and return their names."""
     folder = resolve(directory)
     names = list_names(folder) if os.access(folder, os.R_OK) else []
-    return [name for name in names if remove_if_dead(os.path.join(folder, PREFIX + name))]
+    dead = [name for name in names if remove_if_dead(os.path.join(folder, PREFIX + name))]
+    return dead + files.remove_drafts(folder)

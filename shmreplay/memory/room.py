@@ -15,23 +15,25 @@ _CGROUP_FILES = {
 }
 
 
-def require_room(directory: str, nbytes: int) -> None:
-    """Raise `MemoryError` unless a file of `nbytes` fits in `directory`."""
+def require_room(directory: str, nbytes: int, smaller: str) -> None:
+    """Raise `MemoryError` unless a file of `nbytes` fits. `smaller` says how to need less."""
     if nbytes > free_in_directory(directory):
-        raise no_room(directory, nbytes)
+        raise no_room(directory, nbytes, smaller)
     if is_in_memory(directory) and nbytes > (free := free_memory()):
         raise MemoryError(
             f"the block needs {_amount(nbytes)}, but this machine or its cgroup has "
-            f"{_amount(free)} of memory free. Lower the capacity, store images as Frames, raise "
-            "the memory limit (docker --memory, SLURM --mem), or pass directory= to use a disk."
+            f"{_amount(free)} of memory free. Raise the memory limit (docker --memory, SLURM "
+            f"--mem), or pass directory= to use a disk. {smaller}".rstrip()
         )
 
 
-def no_room(directory: str, nbytes: int) -> MemoryError:
+def no_room(directory: str, nbytes: int, smaller: str) -> MemoryError:
+    remedy = "Make room there, or pass another directory=."
+    if is_in_memory(directory):
+        remedy = "Enlarge it (docker run --shm-size), or pass directory= to use a disk."
     return MemoryError(
         f"the block needs {_amount(nbytes)}, but {directory} has "
-        f"{_amount(free_in_directory(directory))} free. Lower the capacity, store images as "
-        "Frames, enlarge /dev/shm (docker run --shm-size), or pass directory= to use a disk."
+        f"{_amount(free_in_directory(directory))} free. {remedy} {smaller}".rstrip()
     )
 
 

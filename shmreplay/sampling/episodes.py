@@ -6,10 +6,14 @@ from shmreplay.kernels import links as link_kernels
 from shmreplay.kernels.layout import EPISODES, MAX_ID, REPAIRS
 from shmreplay.kernels.links import WAYPOINT_HOPS
 from shmreplay.kernels.tables import FIRST, LOST
+from shmreplay.sampling.dice import Dice
 from shmreplay.sampling.id_table import IdTable
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
 from shmreplay.support.arrays import NO_INTS
+
+_CHECKS_PER_LAP = 8
+_LONG_SHARE = 0.1  # Of the rows: less than this in long episodes is not worth a warning.
 
 
 class Episodes:
@@ -20,6 +24,7 @@ class Episodes:
 
     def __init__(self, context: KernelContext) -> None:
         self._context = context
+        self._next_check = 0
         self._reset()
 
     def starts(self) -> np.ndarray:
@@ -41,16 +46,17 @@ class Episodes:
             span *= 2
 
     def lengths(self, starts: np.ndarray) -> np.ndarray:
-        """The lengths of episodes that `finished` has just listed."""
+        """The lengths of episodes that `finished` has just listed; anything for other ids."""
         known, lengths = self._by_start.columns
-        return lengths[known.searchsorted(starts)]
+        return lengths.take(known.searchsorted(starts), mode="clip") if len(known) else 0 * starts
 
-    def move_to_anchors(self, ids: np.ndarray, length: int) -> None:
+    def move_to_anchors(self, dice: Dice, ids: np.ndarray, length: int) -> None:
         """Replace each such episode by a random row that leaves `length` steps, or by `LOST`."""
         hops = np.empty(len(ids), np.int64)
         episodes, waypoints = self._by_start.columns, self._waypoints.columns
         link_kernels.aim_within_episodes.run(
             self._context.address,
+            dice.state,
             ids,
             hops,
             length,
@@ -60,6 +66,45 @@ class Episodes:
             waypoints[1],
         )
         self._advance(ids, hops)
+
+    def warn_if_too_long(self) -> None:
+        """Look a few times in each lap of the ring."""
+        store = self._context.store
+        if (head := store.live_range()[1]) >= self._next_check:
+            self._next_check = head + store.capacity // _CHECKS_PER_LAP + 1
+            if problem := self.too_long():
+                store.warn_once(
+                    "long episodes", f"long episodes are drawn rarely or never. {problem}"
+                )
+
+    def too_long(self) -> str:
+        """Say so if an episode's first row goes soon after it has ended, or before."""
+        store = self._context.store
+        lowest, head = store.live_range()
+        if head <= store.capacity:
+            return ""
+        self._update(finished=True)
+        oldest, links = next(scan.live_rows(self._context, lowest, head), (NO_INTS, None))
+        if links is not None:  # The episodes that have lost their first row.
+            oldest = oldest[(links["marks"] & FIRST == 0) & (links["previous"] < lowest)]
+        ends, finished = self._by_end.columns
+        long_ones = finished[(finished >= lowest) & (2 * (ends - finished) > store.capacity)]
+        starts = np.concatenate([oldest, self._unfinished.columns[0], long_ones])
+        reached, hops = starts.copy(), np.full(len(starts), MAX_ID, np.int64)
+        self._advance(reached, hops)
+        spans, lengths = reached - starts, MAX_ID - hops
+        is_long = 2 * spans > store.capacity
+        # The episode of an env that merely paused spans many ids too, but has few rows.
+        if lengths[is_long].sum() < _LONG_SHARE * store.capacity:
+            return ""
+        worst = np.where(is_long, lengths, 0).argmax()
+        steps, envs = int(lengths[worst]), round(spans[worst] / lengths[worst])
+        return (
+            f"An episode can be drawn only from its end until its first row is overwritten, and "
+            f"here {envs:,} env{'s' * (envs > 1)} with episodes of at least {steps + 1:,} steps "
+            f"fill a capacity of {store.capacity:,}. Raise it well above envs times length, or "
+            "draw with by='step'."
+        )
 
     def _reset(self) -> None:
         self._cursor = scan.Cursor(self._context)

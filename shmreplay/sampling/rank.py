@@ -10,20 +10,20 @@ import numpy as np
 
 from shmreplay.kernels import draw
 from shmreplay.kernels.tables import LOST
+from shmreplay.sampling.dice import Dice
 from shmreplay.sampling.id_table import IdTable
-from shmreplay.sampling.selector import Masses, Selector, fill_untaken
+from shmreplay.sampling.selector import Masses, Selector
 from shmreplay.settings import Rank
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
 from shmreplay.support.arrays import NO_FLOATS, NO_INTS
 
 _LOOK_BACK = 64
-_OVERDRAW = 4  # Draws with replacement for each one that is wanted without.
 
 
 class ByRank(Selector):
-    def __init__(self, context: KernelContext, rng: np.random.Generator, priority: Rank) -> None:
-        super().__init__(context, rng)
+    def __init__(self, context: KernelContext, priority: Rank) -> None:
+        super().__init__(context)
         self._priority = priority
         self._cumulative = NO_FLOATS
         self._cursor = scan.Cursor(context)
@@ -33,27 +33,18 @@ class ByRank(Selector):
         self._batches_left = 0
         self._count = 0
 
-    def draw(self, ids: np.ndarray) -> np.ndarray:
+    def draw(self, dice: Dice, ids: np.ndarray) -> np.ndarray:
         self._update()
         if not self._count:
             ids.fill(LOST)
             return np.ones(len(ids))
         cumulative = self._cumulative[: self._count]
-        places = cumulative.searchsorted(self.rng.random(len(ids)) * cumulative[-1])
+        places = cumulative.searchsorted(dice.rng.random(len(ids)) * cumulative[-1])
         unranked = self._unranked.columns[0][::-1]
         is_new = places < len(unranked)
         ids[is_new] = unranked[places[is_new]]
         ids[~is_new] = self._ranked[places[~is_new] - len(unranked)]
         return self._masses(places)
-
-    def draw_distinct(self, ids: np.ndarray, taken: np.ndarray) -> np.ndarray:
-        drawn = np.empty(_OVERDRAW * (len(ids) + len(taken)), np.int64)
-        drawn_masses = self.draw(drawn)
-        firsts = np.sort(np.unique(drawn, return_index=True)[1])
-        kept = firsts[fill_untaken(ids, drawn[firsts], taken)]
-        masses = np.ones(len(ids))
-        masses[: len(kept)] = drawn_masses[kept]
-        return masses
 
     def candidates(self) -> tuple[np.ndarray, np.ndarray]:
         self._drop_gone(self.context.store.live_range()[0])
@@ -61,13 +52,14 @@ class ByRank(Selector):
         ids = np.concatenate([self._unranked.columns[0][::-1], self._ranked])
         return ids, self._masses(np.arange(len(ids)))
 
-    def finish(self, masses: Masses, weights: np.ndarray, address: int, beta: float) -> None:
+    def finish(self, masses: Masses, weights: np.ndarray, beta: float) -> tuple[int, float]:
         assert masses is not None
         count = max(self._count, 1)
         rarest = count**-self._priority.alpha if self._priority.normalize == "buffer" else math.inf
-        draw.weigh.run(self.context.address, masses, address, beta, rarest)
+        population, _ = draw.finish.run(self.context.address, masses, weights, beta, rarest)
         masses /= self._cumulative[count - 1]
         self._batches_left -= 1
+        return population, 0.0
 
     def _masses(self, places: np.ndarray) -> np.ndarray:
         return (places + 1.0) ** -self._priority.alpha

@@ -1,124 +1,138 @@
-"""Batches of windows along streams, around anchors that are drawn by step or by episode."""
-
-from typing import Any
+"""Filling a batch with windows along streams, around rows that are drawn by step or by episode."""
 
 import numpy as np
 
 from shmreplay.batch import Batch
-from shmreplay.kernels.draw import count_sampled
-from shmreplay.kernels.gather import gather
 from shmreplay.kernels.links import trace_windows
-from shmreplay.kernels.tables import LOST
-from shmreplay.sampling.plan import WINDOWS
-from shmreplay.sampling.sampler import Keys, Sampler, names_in
-from shmreplay.sampling.selector import Selector, draw_whole
-from shmreplay.sampling.uniform import Listed
-from shmreplay.support import checks
+from shmreplay.kernels.positions import GIVEN
+from shmreplay.kernels.tables import LOST, PADDING
+from shmreplay.sampling.blueprint import Blueprint
+from shmreplay.sampling.destination import Destination
+from shmreplay.sampling.gathering import Gathering, Part, extras_for
+from shmreplay.sampling.positions import Positions
+from shmreplay.sampling.request import WINDOWS, Request
+from shmreplay.sampling.sampler import Sampler
+from shmreplay.sampling.selector import Selector
+from shmreplay.sampling.thinned import Thinned
+from shmreplay.sampling.uniform import Listed, Uniform
+from shmreplay.store import doubts
 from shmreplay.support.arrays import NO_INTS
 
 
-def sample(
-    sampler: Sampler,
-    batch_size: Any,
-    length: Any,
-    burn_in: Any,
-    by: str,
-    cross_episodes: bool,
-    beta: Any,
-    replace: bool,
-    latest: Any,
-    keys: Keys,
-) -> Batch:
-    batch_size = checks.integer("batch_size", batch_size, 1)
-    burn_in = checks.integer("burn_in", burn_in, 0)
-    beta = checks.number("beta", beta, 0, 1)
-    checks.choice("by", by, "step", "episode")
-    if length is not None:
-        length = checks.integer("length", length, 1)
-    elif by == "step" or cross_episodes:
-        raise ValueError(
-            "length=None means whole episodes, so it needs by='episode' and cross_episodes=False; "
-            f"got by={by!r} and cross_episodes={cross_episodes}"
-        )
-    if latest is not None:
-        latest = checks.integer("latest", latest, 1)
-    windows = _Windows(sampler, batch_size, length, burn_in, cross_episodes, keys)
-    sampler.admit()
-    sampler.warn_if_mostly_breaks()
+class Windows:
+    """`drawn` are the ids of the anchors, which go in column `burn_in`, or of episodes' first rows.
 
-    selector: Selector
-    if by == "step":
-        selector = sampler.selector if latest is None else sampler.newest_rows(latest)
-        _, masses = draw_whole(selector, batch_size, replace, windows.fetch_around)
-    else:
-        index = sampler.episodes
-        selector = Listed(
-            sampler.context, sampler.rng, "finished episodes", lambda: index.finished(latest)
-        )
-        _, masses = draw_whole(selector, batch_size, replace, windows.fetch_episodes)
-    plan, arrays = windows.plan, windows.arrays
-    np.greater_equal(windows.ids, 0, out=arrays[plan.weights_index + 1])
-    weights = arrays[plan.weights_index]
-    total = selector.finish(masses, weights, windows.slab + plan.weights_offset, beta)
-    population = count_sampled.run(sampler.address, batch_size)
-    odds = (beta, population, masses, total) if selector is sampler.selector else None
-    return plan.batch(arrays, windows.ids, odds)
+    The width can change only while whole episodes are drawn.
+    """
 
+    gathering: Gathering
 
-class _Windows:
-    """The batch being filled. Its width can change only while whole episodes are drawn."""
+    def __init__(self, parts: list[Part], request: Request, destination: Destination) -> None:
+        self._parts, self._request, self._destination = parts, request, destination
+        self._extras = extras_for(parts, request, destination)
+        self._ids = NO_INTS
+        self._blueprint = self._blueprint_for(request.length or 1)
+        self.drawn = np.empty(request.shape, np.int64)
+        self._anchors = np.full(request.shape, PADDING) if request.by_episode else self.drawn
+        self._lengths = np.zeros(request.shape, np.int64)
+        for part in parts:
+            doubts.check_episodes(part.sampler.store)
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        count: int,
-        length: int | None,
-        burn_in: int,
-        cross: bool,
-        keys: Keys,
-    ) -> None:
-        self._sampler = sampler
-        self._length = length
-        self._burn_in = burn_in
-        self._cross = int(bool(cross))
-        self._keys = names_in(keys)
-        self.plan = sampler.plan((count, burn_in + (length or 1)), self._keys, WINDOWS)
-        self.ids = NO_INTS
-        self._episode_lengths = np.zeros(count, np.int64)
+    def selector(self, sampler: Sampler) -> Selector:
+        request, context = self._request, sampler.context
+        inner = sampler.selector if request.latest is None else Uniform(context, request.latest)
+        if request.by_episode:
+            index = sampler.episodes
+            if len(index.finished(request.latest)):
+                index.warn_if_too_long()
+            inner = Listed(
+                context, "finished episodes", lambda: index.finished(request.latest), index.too_long
+            )
+        if request.pad:
+            return inner
+        noun = f"stored runs of {request.burn_in + (request.length or 0):,} steps"
+        advice = "Wait for longer episodes, lower length or burn_in, or pass pad=True."
+        if request.by_episode:
+            return Thinned(inner, lambda starts: self._whole_share(sampler, starts), noun, advice)
+        return Thinned(inner, lambda anchors: self._is_whole(sampler, anchors), noun, advice)
 
-    def fetch_around(self, anchors: np.ndarray, chosen: np.ndarray) -> int:
-        """Fill the `chosen` windows. The anchor of one that is not whole becomes `LOST`."""
-        sampler, plan = self._sampler, self.plan
-        if self.ids.shape != plan.shape:
-            self.ids = np.empty(plan.shape, np.int64)
-            self.slab, self.arrays = plan.take(sampler.allocate)
-        (count, width), ids = plan.shape, self.ids.ravel()
-        firsts = self.slab + plan.first_offset
-        trace_windows.run(
-            sampler.address, anchors, chosen, ids, firsts, self._burn_in, width, self._cross
-        )
-        cells = NO_INTS
-        if len(chosen) < count:
-            cells = (width * chosen[:, None] + np.arange(width)).ravel()
-        lost = gather.run(sampler.address, plan.address, self.slab, ids, cells, 1, 1.0)
-        if lost:
-            anchors[(self.ids == LOST).any(axis=1)] = LOST
-        return lost
-
-    def fetch_episodes(self, starts: np.ndarray, chosen: np.ndarray) -> int:
-        """The same for the episodes with these `starts`."""
-        sampler, lengths, anchors = self._sampler, self._episode_lengths, starts.copy()
-        if self._length is None:
-            found = chosen[starts[chosen] >= 0]
-            lengths[found] = sampler.episodes.lengths(starts[found])
-            shape = len(starts), self._burn_in + max(int(lengths.max()), 1)
-            if shape != self.plan.shape:
-                self.plan, chosen = sampler.plan(shape, self._keys, WINDOWS), np.arange(len(starts))
+    def fetch(self, part: Part, places: np.ndarray) -> int:
+        if not self._request.by_episode:
+            return self._fetch_around(part, places)
+        starts = self.drawn[places]
+        self._anchors[places] = self._anchors_in(part, starts, places)
+        if self._blueprint.shape == self._ids.shape:
+            lost = self._fetch_around(part, places)
         else:
-            moved = starts[chosen]
-            sampler.episodes.move_to_anchors(moved, self._length)
-            anchors[chosen] = moved
-        lost = self.fetch_around(anchors, chosen)
+            lost = sum(self._fetch_around(each, each.places) for each in self._parts)
         if lost:
-            starts[anchors == LOST] = LOST
+            self.drawn[self._anchors == LOST] = LOST
         return lost
+
+    def batch(self, odds: tuple[object, ...] | None) -> Batch:
+        np.greater_equal(self._ids, 0, out=self.gathering.attribute("mask"))
+        return self._blueprint.batch(self.gathering.arrays, self._ids, odds)
+
+    def _blueprint_for(self, length: int) -> Blueprint:
+        shape = *self._request.shape, self._request.burn_in + length
+        return self._parts[0].sampler.blueprint(shape, self._request.keys, WINDOWS, self._extras)
+
+    def _anchors_in(self, part: Part, starts: np.ndarray, places: np.ndarray) -> np.ndarray:
+        request, sampler = self._request, part.sampler
+        if request.length is None:
+            self._lengths[places[starts >= 0]] = sampler.episodes.lengths(starts[starts >= 0])
+            self._blueprint = self._blueprint_for(max(int(self._lengths.max()), 1))
+        elif request.pad:
+            sampler.episodes.move_to_anchors(part.dice, starts, request.length)
+        else:
+            low, high, _ = self._whole_range(sampler, starts)
+            offsets = part.dice.rng.integers(low, np.maximum(low, high) + 1)
+            self._positions(sampler).aim(
+                part.dice, starts.copy(), np.arange(len(starts)), GIVEN, starts, offsets
+            )
+        return starts
+
+    def _fetch_around(self, part: Part, places: np.ndarray) -> int:
+        """Fill these windows. The anchor of one that is not whole becomes `LOST`."""
+        request, blueprint, sampler = self._request, self._blueprint, part.sampler
+        if self._ids.shape != blueprint.shape:
+            self._ids = np.empty(blueprint.shape, np.int64)
+            schema = self._parts[0].sampler.store.settings.schema
+            self.gathering = Gathering(blueprint, schema, self._destination)
+        (count, width), ids = blueprint.shape, self._ids.ravel()
+        firsts = self.gathering.slab + blueprint.cuts[blueprint.attributes["first"]].offset
+        shape = request.burn_in, width, int(request.cross_episodes)
+        trace_windows.run(sampler.context.address, self._anchors, places, ids, firsts, *shape)
+        if (
+            not request.pad
+        ):  # Its first steps have gone since it was drawn, or a link is not yet set.
+            self._ids[places[(self._ids[places] == PADDING).any(axis=1)]] = LOST
+        cells = (
+            (width * places[:, None] + np.arange(width)).ravel() if len(places) < count else NO_INTS
+        )
+        lost = self.gathering.gather(sampler, ids, cells)
+        if lost:
+            self._anchors[places[(self._ids[places] == LOST).any(axis=1)]] = LOST
+        return lost
+
+    def _positions(self, sampler: Sampler) -> Positions:
+        return sampler.in_streams if self._request.cross_episodes else sampler.in_episodes
+
+    def _is_whole(self, sampler: Sampler, anchors: np.ndarray) -> np.ndarray:
+        before, after = self._positions(sampler).measure(anchors)
+        return (before >= self._request.burn_in) & (after + 1 >= (self._request.length or 0))
+
+    def _whole_range(self, sampler: Sampler, starts: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For each episode, its first and last anchor with a whole window, and its last of all."""
+        length = self._request.length or 0
+        before, after = self._positions(sampler).measure(starts)
+        last = np.maximum(sampler.episodes.lengths(starts) - length, 0)
+        return (
+            np.maximum(self._request.burn_in - before, 0),
+            np.minimum(last, after + 1 - length),
+            last,
+        )
+
+    def _whole_share(self, sampler: Sampler, starts: np.ndarray) -> np.ndarray:
+        low, high, last = self._whole_range(sampler, starts)
+        return np.maximum(high - low + 1, 0) / (last + 1)

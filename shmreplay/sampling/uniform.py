@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shmreplay.kernels import draw
+from shmreplay.sampling.dice import Dice
 from shmreplay.sampling.selector import Selector, fill_untaken
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
@@ -15,21 +16,21 @@ _COUNTED_ROWS = 1024
 
 
 class Uniform(Selector):
-    def __init__(
-        self, context: KernelContext, rng: np.random.Generator, latest: int | None
-    ) -> None:
-        super().__init__(context, rng)
+    def __init__(self, context: KernelContext, latest: int | None) -> None:
+        super().__init__(context)
         self._latest = latest
 
     def size(self) -> int:
         return min(super().size(), self._latest or self.context.store.capacity)
 
-    def draw(self, ids: np.ndarray) -> None:
-        draw.draw_uniform.run(self.context.address, ids, self._range()[0] if self._latest else 0)
+    def draw(self, dice: Dice, ids: np.ndarray) -> None:
+        draw.draw_uniform.run(
+            self.context.address, dice.state, ids, self._range()[0] if self._latest else 0
+        )
 
-    def draw_distinct(self, ids: np.ndarray, taken: np.ndarray) -> None:
+    def draw_distinct(self, dice: Dice, ids: np.ndarray, taken: np.ndarray) -> None:
         lowest, head = self._range()
-        fill_untaken(ids, lowest + _distinct(self.rng, head - lowest, len(ids) + len(taken)), taken)
+        fill_untaken(ids, lowest + _distinct(dice.rng, head - lowest, len(ids) + len(taken)), taken)
 
     def candidates(self) -> tuple[np.ndarray, None]:
         return scan.newest(self.context, self._latest), None
@@ -50,23 +51,27 @@ class Listed(Selector):
     def __init__(
         self,
         context: KernelContext,
-        rng: np.random.Generator,
         noun: str,
         listing: Callable[[], np.ndarray],
+        explain: Callable[[], str] = str,
     ) -> None:
-        super().__init__(context, rng)
+        super().__init__(context)
         self.noun = noun
         self._listing = listing
+        self._explain = explain
+
+    def advice(self) -> str:
+        return self._explain() or super().advice()
 
     def size(self) -> int:
         return len(self._listing())
 
-    def draw(self, ids: np.ndarray) -> None:
-        draw.draw_listed.run(self.context.address, ids, self._listing())
+    def draw(self, dice: Dice, ids: np.ndarray) -> None:
+        draw.draw_listed.run(dice.state, ids, self._listing())
 
-    def draw_distinct(self, ids: np.ndarray, taken: np.ndarray) -> None:
+    def draw_distinct(self, dice: Dice, ids: np.ndarray, taken: np.ndarray) -> None:
         listed = self._listing()
-        fill_untaken(ids, listed[_distinct(self.rng, len(listed), len(ids) + len(taken))], taken)
+        fill_untaken(ids, listed[_distinct(dice.rng, len(listed), len(ids) + len(taken))], taken)
 
     def candidates(self) -> tuple[np.ndarray, None]:
         return self._listing(), None

@@ -17,29 +17,81 @@ MAX_ROW_BYTES = 2**30
 
 @dataclass(frozen=True, init=False)
 class Field:
-    """One array of each row: a shape (an int means one axis) and a bool, integer or float dtype."""
+    """One array of each row.
+
+    Args:
+        shape: The shape in one row, without the capacity. An int means one axis.
+        dtype: Any NumPy bool, integer or float dtype.
+        mutable: Whether `ReplayBuffer.update` can change it later. It is then stored twice, and is
+            zero if it is left out of `add`.
+
+    Raises:
+        SchemaError: The shape or the dtype cannot be stored.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> sr.Field(3)
+        Field((3,), 'float32')
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    mutable: bool = False  # The default also serves pickles that lack it.
 
-    def __init__(self, shape: int | Iterable[int] = (), dtype: DTypeLike = "float32") -> None:
+    def __init__(
+        self,
+        shape: int | Iterable[int] = (),
+        dtype: DTypeLike = "float32",
+        *,
+        mutable: bool = False,
+    ) -> None:
         object.__setattr__(self, "shape", _checked_shape(shape))
         object.__setattr__(self, "dtype", _checked_dtype(dtype))
+        self._switch("mutable", mutable)
 
     def __repr__(self) -> str:
-        return f"Field({self.shape}, {self.dtype.name!r})"
+        return f"Field({self.shape}, {self.dtype.name!r}{', mutable=True' * self.mutable})"
+
+    def _switch(self, name: str, value: bool) -> None:
+        """An option that is off leaves no trace in pickles, blocks and checkpoints."""
+        try:
+            if checks.flag(name, value):
+                object.__setattr__(self, name, True)
+        except ValueError as error:
+            raise SchemaError(str(error)) from None
 
 
 @dataclass(frozen=True, init=False)
 class Frames(Field):
-    """A field whose `shape[axis]` splits into `stack` frames, each normally stored once.
+    """A stack of frames, such as images, of which each is normally stored once.
 
-    `spare` is the extra frame room for episode starts, as a fraction of the capacity.
+    Consecutive stacks overlap, and so do `obs` and `next_obs`. You add and get whole stacks.
+
+    Args:
+        shape: The shape of a whole stack.
+        dtype: Any NumPy bool, integer or float dtype.
+        stack: How many frames `shape[axis]` splits into.
+        axis: The axis along which they are stacked.
+        spare: Extra room for the frames at episode starts, as a fraction of the capacity. It plays
+            no part with `compress`.
+        compress: Store frames without loss as their differences from earlier ones. The buffer then
+            starts small and takes memory as its rows need it.
+        mutable: Must be False, since rows share their frames.
+
+    Raises:
+        SchemaError: An argument is out of range, or the axis does not split into `stack` frames.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> screen = sr.Frames((4, 84, 84), stack=4, compress=True)
+        >>> sr.ReplayBuffer(10_000, {"obs": screen, "next_obs": screen}).nbytes < 2_000_000
+        True
     """
 
-    stack: int
-    axis: int
-    spare: float
+    stack: int = 1
+    axis: int = 0
+    spare: float = 0.1
+    compress: bool = False
 
     def __init__(
         self,
@@ -49,7 +101,11 @@ class Frames(Field):
         stack: int = 1,
         axis: int = 0,
         spare: float = 0.1,
+        compress: bool = False,
+        mutable: bool = False,
     ) -> None:
+        if mutable:
+            raise SchemaError("Frames cannot be mutable, since rows share them; use a plain Field")
         super().__init__(shape, dtype)
         axes = len(self.shape)
         if not axes:
@@ -68,11 +124,13 @@ class Frames(Field):
         object.__setattr__(self, "stack", stack)
         object.__setattr__(self, "axis", axis)
         object.__setattr__(self, "spare", spare)
+        self._switch("compress", compress)
 
     def __repr__(self) -> str:
         return (
             f"Frames({self.shape}, {self.dtype.name!r}, "
-            f"stack={self.stack}, axis={self.axis}, spare={self.spare})"
+            f"stack={self.stack}, axis={self.axis}, spare={self.spare}"
+            f"{', compress=True' * self.compress})"
         )
 
 

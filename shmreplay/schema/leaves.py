@@ -5,16 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shmreplay.errors import SchemaError
+from shmreplay.schema import roles
 from shmreplay.schema.fields import MAX_ROW_BYTES, Field, Frames
+from shmreplay.schema.roles import FLAGS, NEXT_PREFIX, NUMERIC_ROLES, RESERVED_NAMES
 from shmreplay.support.nested import Path, nest
 
 MAX_FIELDS = 4096
 MAX_NESTING = 16
 MAX_NAME_LENGTH = 256
-
-RESERVED_NAMES = ("priority", "env_ids")
-NUMERIC_ROLES = ("reward", "terminated", "done", "truncated")
-NEXT_PREFIX = "next_"
 
 
 class Leaf(NamedTuple):
@@ -35,6 +33,10 @@ class Leaf(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.field.dtype.itemsize
 
+    @property
+    def is_compressed(self) -> bool:
+        return isinstance(self.field, Frames) and self.field.compress
+
 
 class Schema:
     """A checked `fields` mapping, flattened to leaves in the order of declaration."""
@@ -44,17 +46,20 @@ class Schema:
         self.fields = nest((leaf.path, leaf.field) for leaf in self.leaves)
         self.flat = all(len(leaf.path) == 1 for leaf in self.leaves)
         self.value_bytes = sum(leaf.nbytes for leaf in self.leaves)
-        self._by_path = {leaf.path: leaf for leaf in self.leaves}
-        self.reward = self._by_path.get(("reward",))
-        self.terminated = self._by_path.get(("terminated",)) or self._by_path.get(("done",))
-        self.truncated = self._by_path.get(("truncated",))
+        self.by_path = {leaf.path: leaf for leaf in self.leaves}
+        self.reward = self.by_path.get(("reward",))
+        self.terminated = self.by_path.get(("terminated",)) or self.by_path.get(("done",))
+        self.truncated = self.by_path.get(("truncated",))
         self.flags = [flag for flag in (self.terminated, self.truncated) if flag]
+        self.observations = roles.observation_names(self.fields)
+        self.lookalikes = roles.lookalikes(self.fields)
+        self.mutable = [leaf for leaf in self.leaves if leaf.field.mutable]
         self._check_limits()
         self._check_roles()
 
     def twin(self, leaf: Leaf) -> Leaf | None:
         """The `next_` field that holds the same kind of array as `leaf`, if there is one."""
-        twin = self._by_path.get((NEXT_PREFIX + leaf.path[0], *leaf.path[1:]))
+        twin = self.by_path.get((NEXT_PREFIX + leaf.path[0], *leaf.path[1:]))
         if twin and (twin.field.shape, twin.field.dtype) == (leaf.field.shape, leaf.field.dtype):
             return twin
         return None
@@ -74,6 +79,25 @@ class Schema:
                 f"{list(self.fields)}"
             )
         return [leaf for leaf in self.leaves if leaf.path[0] in wanted]
+
+    def under(self, path: Path) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.path[: len(path)] == path]
+
+    def differences(self, other: "Schema", keys: Iterable[str] | None = None) -> str:
+        """Which names, shapes and dtypes only one of two schemas has, or nothing."""
+        ours, theirs = (
+            {
+                f"{leaf.path} {leaf.field.dtype}{leaf.field.shape}"
+                for leaf in schema.leaves
+                if keys is None or leaf.path[0] in keys
+            }
+            for schema in (self, other)
+        )
+        if ours == theirs:
+            return ""
+        return (
+            f"only the first has {sorted(ours - theirs)}, only the second {sorted(theirs - ours)}"
+        )
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
@@ -113,6 +137,13 @@ class Schema:
                 raise SchemaError(
                     f"{name!r} must be a plain Field of at most 64 bits a value, got {field!r}. "
                     "For several agents give it an axis: Field(agents)."
+                )
+        for leaf in self.mutable:
+            name = leaf.path[0]
+            if name in FLAGS or name.removeprefix(NEXT_PREFIX) in self.observations:
+                raise SchemaError(
+                    f"{leaf.label!r} cannot be mutable: the flags and the observations decide "
+                    "where episodes end. Keep the changing value in a field of another name."
                 )
         if "done" in self.fields and "terminated" in self.fields:
             raise SchemaError("'done' and 'terminated' have the same role; declare only one")

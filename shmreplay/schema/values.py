@@ -1,14 +1,22 @@
 """Turning what callers pass into the exact arrays that kernels take, or into a clear error."""
 
+import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shmreplay.errors import SchemaError
 from shmreplay.schema.leaves import Leaf
 from shmreplay.support.arrays import FLOAT64, INT64, squeezed, to_array
 from shmreplay.support.nested import Path
+
+# What a field takes. A tensor counts as array-like, and a nested field takes a mapping.
+Value = ArrayLike | Mapping[str, Any]
+
+OMITTED = object()  # In place of the value of a mutable field, which is then zero.
 
 _EXACT_FLOATS = 2**53
 
@@ -22,13 +30,24 @@ def flatten(fields: dict[str, Any], given: Any, values: list[Any], path: Path = 
     if type(given) is not dict:
         given = _as_dict(fields, given, path)
     if given.keys() != fields.keys():
-        raise _wrong_keys(fields, given, path)
+        optional = {name: blank for name, field in fields.items() if (blank := _omitted(field))}
+        given = optional | given
+        if given.keys() != fields.keys():
+            raise _wrong_keys(fields, given, path)
     for name, field in fields.items():
         if type(field) is dict:
             flatten(field, given[name], values, (*path, name))
         else:
             values.append(given[name])
     return values
+
+
+def _omitted(field: Any) -> Any:
+    """What stands for a field that is left out, or `None` if it must be given."""
+    if type(field) is not dict:
+        return OMITTED if field.mutable else None
+    parts = {name: _omitted(part) for name, part in field.items()}
+    return parts if all(parts.values()) else None
 
 
 def _as_dict(fields: dict[str, Any], given: Any, path: Path) -> dict[str, Any]:
@@ -67,14 +86,20 @@ def field_array(leaf: Leaf, value: Any) -> np.ndarray:
 
 def convert(leaf: Leaf, value: Any, rows: tuple[int, ...]) -> np.ndarray:
     """`value` as an aligned, contiguous array of shape `rows + shape` and the field's own dtype."""
-    array = field_array(leaf, value)
     shape, dtype = rows + leaf.field.shape, leaf.field.dtype
+    array = np.zeros(shape, dtype) if value is OMITTED else field_array(leaf, value)
     if array.shape != shape and array.dtype.kind in "biuf" + "O" * array.ndim:
         if squeezed(array.shape) != squeezed(shape) and not (array.size == 0 and 0 in rows):
-            each = f", which is {rows[0]} rows of {leaf.field.shape}" if rows else ""
+            each = f", which is {math.prod(rows)} rows of {leaf.field.shape}" if rows else ""
+            remedy = "Nothing is broadcast or transposed; reshape the value."
+            if not rows and array.ndim and squeezed(array.shape[1:]) == squeezed(shape):
+                remedy = (
+                    "add() takes one row. For a step of a vector env use "
+                    f"buffer.writer({len(array)}, autoreset=...).add(), and for consecutive steps "
+                    "of one env extend()."
+                )
             raise ShapeError(
-                f"field {leaf.label!r} expects shape {shape}{each}, got {array.shape}. "
-                "Nothing is broadcast or transposed; reshape the value."
+                f"field {leaf.label!r} expects shape {shape}{each}, got {array.shape}. {remedy}"
             )
         array = array.reshape(shape)
     if array.dtype != dtype:

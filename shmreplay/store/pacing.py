@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from shmreplay.kernels.layout import ADDED, SAMPLED
+from shmreplay.kernels.layout import ADDED, SAMPLED, WRITE_UNTIL
 from shmreplay.settings import RateLimit
 from shmreplay.store.store import Store
 from shmreplay.support import activity, waiting
@@ -18,16 +18,30 @@ def admit_draw(store: Store, limit: RateLimit) -> None:
         _wait(store, limit, _may_draw, "a draw", "the writers have stalled: no rows were added")
 
 
-def check_reachable(store: Store, size: int) -> None:
-    """Refuse to wait for more rows than writers may add before the first draw."""
-    limit = store.settings.rate_limit
-    if limit and not store.control[SAMPLED] and store.size() < size:
-        reach = limit.min_size + limit.slack / limit.samples_per_insert + 1
-        if size > reach:
-            raise ValueError(
-                f"size={size:,} can never be reached: the rate limit stops writers at about "
-                f"{int(reach):,} rows until something is sampled. Raise its min_size to {size:,}."
-            )
+def let_writers_go_on(store: Store, missing: Callable[[], int]) -> None:
+    """For a reader that lacks rows: it cannot draw, so the limit must not wait for its draws."""
+    if store.settings.rate_limit:
+        added = store.control[ADDED]  # First, or rows that come meanwhile would be granted twice.
+        store.control[WRITE_UNTIL] = max(store.control[WRITE_UNTIL], added + missing())
+
+
+def feed_starved_draw(store: Store, missing: int) -> None:
+    """Nobody knows how many rows an episode needs, so each failed draw doubles the extra rows."""
+    if limit := store.settings.rate_limit:
+        extra = (_surplus(store, limit) - limit.slack) / limit.samples_per_insert
+        let_writers_go_on(store, lambda: min(max(missing, int(extra), 1), store.capacity))
+
+
+def wait_for_turn(store: Store, ready: Callable[[], bool], timeout: float | None) -> bool:
+    """A wait that does not count as being idle or stuck."""
+
+    def look() -> bool:
+        store.check_open()
+        store.seats.mark_active()
+        activity.beat()
+        return ready()
+
+    return waiting.poll(look, timeout)
 
 
 def _surplus(store: Store, limit: RateLimit) -> float:
@@ -37,7 +51,9 @@ def _surplus(store: Store, limit: RateLimit) -> float:
 
 
 def _may_write(store: Store, limit: RateLimit) -> bool:
-    return _surplus(store, limit) <= limit.slack or store.size() < limit.min_size
+    if _surplus(store, limit) <= limit.slack:
+        return True
+    return store.size() < limit.min_size or store.control[ADDED] < store.control[WRITE_UNTIL]
 
 
 def _may_draw(store: Store, limit: RateLimit) -> bool:
@@ -47,12 +63,7 @@ def _may_draw(store: Store, limit: RateLimit) -> bool:
 def _wait(
     store: Store, limit: RateLimit, may: Callable[[Store, RateLimit], bool], call: str, cause: str
 ) -> None:
-    def ready() -> bool:
-        store.check_open()
-        activity.beat()
-        return may(store, limit)
-
-    if not waiting.poll(ready, limit.timeout):
+    if not wait_for_turn(store, lambda: may(store, limit), limit.timeout):
         raise TimeoutError(
             f"{call} waited {limit.timeout} s for the rate limit, so {cause} to release it "
             f"({store.control[ADDED]:,} added, {store.control[SAMPLED]:,} sampled, "

@@ -1,4 +1,4 @@
-"""Going through rows by id, in pieces of bounded size."""
+"""The one way to go through a buffer's rows and episodes: by id, in pieces of bounded size."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ Rows = tuple[np.ndarray, np.ndarray]  # Ids, and a `LINKS` record for each.
 
 
 def links_of(context: KernelContext, ids: np.ndarray) -> np.ndarray:
-    """The marks, predecessor and priority of each row. One that is not live has no marks."""
+    """The marks, neighbours and priority of each row. One that is not live has no marks."""
     links = np.empty(len(ids), tables.LINKS)
     link_kernels.read_links.run(context.address, ids, address_of(links))
     return links
@@ -31,6 +31,24 @@ def live_rows(
         live = links["marks"] != 0
         yield (ids, links) if live.all() else (ids[live], links[live])
         lowest += chunk
+
+
+def finished_episodes(context: KernelContext) -> list[np.ndarray]:
+    """The ids of each episode that is stored from its first row to its end, oldest first."""
+    finished: list[np.ndarray] = []
+    open_after: dict[int, list[int]] = {}  # By the id of the last row so far.
+    for ids, links in live_rows(context, *context.store.live_range()):
+        pairs = links[["previous", "marks"]].tolist()
+        for row_id, (previous, marks) in zip(ids.tolist(), pairs, strict=True):
+            episode = [] if marks & tables.FIRST else open_after.pop(previous, None)
+            if episode is None:
+                continue
+            episode.append(row_id)
+            if marks & tables.ENDED:
+                finished.append(np.array(episode))
+            else:
+                open_after[row_id] = episode
+    return sorted(finished, key=lambda episode: episode[0])
 
 
 def all_priorities(context: KernelContext) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 """One open buffer block: its settings, its counters and its table of handles."""
 
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,9 @@ from shmreplay.memory import header
 from shmreplay.memory.block import Block
 from shmreplay.memory.names import Directory
 from shmreplay.settings import Settings
+from shmreplay.store.heap import Heap
 from shmreplay.store.seats import Seats
+from shmreplay.support.lazy import lazy
 from shmreplay.support.warning import warn
 
 KIND = "buffer"
@@ -23,6 +24,8 @@ COUNTERS = {
     "episodes": layout.EPISODES,
     "breaks": layout.BREAKS,
 }
+
+_IMAGE_BYTES = 2048
 
 
 class Store:
@@ -37,12 +40,13 @@ class Store:
             raise header.damaged(block.path, f"its settings are invalid ({error})") from None
         self.capacity = self.settings.capacity
         self.layout = BlockLayout(self.settings)
-        if self.layout.nbytes != len(block.body):
+        if (self.layout.nbytes, self.settings.version) != (len(block.body), block.header.version):
             raise header.damaged(block.path, "its size does not match its settings")
         self.control = self.words(self.layout.control, layout.CONTROL_WORDS).data
         table = self.words(self.layout.seats, layout.SEATS * layout.SEAT_WORDS)
-        tree_slots = self.capacity if self.layout.trees else 0
-        self.seats = Seats(block, table.reshape(layout.SEATS, -1), self.control, tree_slots)
+        self.seats = Seats(block, table.reshape(layout.SEATS, -1), self.control)
+        self.heap = Heap(block, self.layout.heap, self.control) if self.layout.heap else None
+        self.body = self.heap.body if self.heap else block.body
         self.closed = False
         self._warned: set[str] = set()
         self._check_counters()
@@ -54,11 +58,18 @@ class Store:
         """Make a block. `fill` writes its first contents before anybody else can attach."""
 
         def fill_block(block: Block) -> None:
+            store = cls(block)
+            if store.heap:
+                store.control[layout.SEGMENTS] = store.heap.layout.least
             if fill:
-                fill(cls(block))
+                fill(store)
 
-        stored = {**settings.to_json(), "token": secrets.token_hex(16)}
-        return cls(Block.create(KIND, stored, BlockLayout(settings).nbytes, fill_block, **where))
+        smaller = "Or lower the capacity."
+        if any(x.nbytes > _IMAGE_BYTES and not x.is_compressed for x in settings.schema.leaves):
+            smaller = "Or lower the capacity, or declare images as Frames(..., compress=True)."
+        options = {"version": settings.version, "smaller": smaller, **where}
+        nbytes = BlockLayout(settings).nbytes
+        return cls(Block.create(KIND, settings.to_json(), nbytes, fill_block, **options))
 
     @classmethod
     def attach(cls, name: str, directory: Directory, timeout: float | None = 0.0) -> "Store":
@@ -66,6 +77,15 @@ class Store:
 
     def words(self, offset: int, count: int) -> np.ndarray:
         return self.block.body[offset : offset + WORD * count].view(np.int64)
+
+    def records(self, offset: int, count: int, nbytes: int) -> np.ndarray:
+        """Slots or tags, as a table of words."""
+        return self.words(offset, count * nbytes // WORD).reshape(count, -1)
+
+    @lazy
+    def scattered_body(self) -> np.ndarray:
+        """The body for draws. On a disk, writes and scans need reading ahead, and draws do not."""
+        return self.body if self.block.in_memory else self.block.map_body(len(self.body), True)
 
     def live_range(self) -> tuple[int, int]:
         """The lowest id that may be live, and the next to be issued."""
@@ -81,7 +101,7 @@ class Store:
         return {name: self.control[word] for name, word in COUNTERS.items()}
 
     def stats(self) -> dict[str, Any]:
-        pids = self.seats.pids()
+        pids = [occupant.pid for occupant in self.seats.occupants()]
         return {
             "name": self.block.name,
             "size": self.size(),
@@ -89,6 +109,7 @@ class Store:
             "handles": len(pids),
             "pids": pids,
             "nbytes": self.block.nbytes,
+            "frame_ratio": self._frame_ratio(),
             "persist": self.block.header.persist,
             **self.settings.summary(),
         }
@@ -107,11 +128,20 @@ class Store:
         self.seats.leave()
         self.block.release_name()
 
+    def _frame_ratio(self) -> float | None:
+        if not self.layout.rings:
+            return None
+        plain, actual = self.heap.sizes(self.live_range()[0]) if self.heap else (0, 0)
+        as_they_are = sum(
+            self.size() * ring.frame_bytes for ring in self.layout.rings if ring.slots
+        )
+        return (plain + as_they_are) / (actual + as_they_are) if actual else 1.0
+
     def _check_counters(self) -> None:
         floor = self.control[FLOOR]
-        heads = [int(self.words(ring.head, 1)[0]) for ring in self.layout.rings]
+        heads = [int(self.words(ring.head, 1)[0]) for ring in self.layout.rings if ring.slots]
         in_range = all(0 <= word <= 2 * layout.MAX_ID for word in [*self.control, *heads])
-        if not in_range or floor > self.control[HEAD]:
+        if not in_range or floor > self.control[HEAD] or (self.heap and self.heap.is_cut_short()):
             raise header.damaged(self.block.path, "its counters are out of range")
 
 
@@ -124,5 +154,6 @@ def warn_crowded(store: Store) -> None:
         "spare",
         "the frames need more room than was declared, so the oldest rows expire early and the "
         "buffer holds fewer than its capacity. Raise spare in Frames(...): short episodes and many "
-        "envs need more, and so do stacks that do not overlap as stack= and axis= say.",
+        "envs need more, and so do stacks that do not overlap as stack= and axis= say. With "
+        "compress=True the room follows the need.",
     )

@@ -21,6 +21,8 @@ def to_array(value: Any) -> np.ndarray:
     if is_tensor(value):
         unknown_to_numpy = value.is_floating_point() and value.element_size() < 4
         return (value.float() if unknown_to_numpy else value).numpy(force=True)
+    if _hides_values(value):
+        raise ValueError("it is a masked array that hides values; pass its filled(value)")
     try:
         return np.asarray(value)
     except (RuntimeError, TypeError):
@@ -29,9 +31,22 @@ def to_array(value: Any) -> np.ndarray:
         return np.asarray([to_array(item) for item in value])  # Tensors, with grad or on a GPU.
 
 
+def _hides_values(value: Any) -> bool:
+    masked = sys.modules.get("numpy.ma")  # Whoever has a masked array has imported it.
+    if masked and isinstance(value, list | tuple):
+        kinds = (list, tuple, masked.MaskedArray)
+        return any(_hides_values(item) for item in value if isinstance(item, kinds))
+    return masked is not None and isinstance(value, masked.MaskedArray) and masked.is_masked(value)
+
+
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(length for length in shape if length != 1)
 
 
 def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
+
+
+def aligned_zeros(nbytes: int, alignment: int = 64) -> np.ndarray:
+    memory = np.zeros(nbytes + alignment, np.uint8)
+    return memory[-address_of(memory) % alignment :][:nbytes]

@@ -17,7 +17,9 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
         value = int(value) if whole else operator.index(value)
     if value < low or (high is not None and value > high):
         bounds = f"at least {low}" if high is None else f"between {low} and {high:,}"
-        raise ValueError(f"{name} must be {bounds}, got {value}")
+        # Python refuses to print an integer of thousands of digits.
+        shown = value if abs(value) < 10**40 else f"a number of {value.bit_length():,} bits"
+        raise ValueError(f"{name} must be {bounds}, got {shown}")
     return value
 
 
@@ -26,7 +28,10 @@ def number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise ValueError(f"{name} must be a number, got {value!r}")
-        value = float(value)
+        try:
+            value = float(value)
+        except OverflowError:
+            value = math.inf
     if not low <= value <= high or value == math.inf:
         bounds = f"finite and at least {low}" if high == math.inf else f"between {low} and {high}"
         raise ValueError(f"{name} must be {bounds}, got {value}")
@@ -36,6 +41,17 @@ def number(name: str, value: Any, low: float, high: float = math.inf) -> float:
 def seconds(name: str, value: Any) -> float | None:
     """Return a timeout as a float, or `None` for one that never runs out."""
     return None if value is None or value == math.inf else number(name, value, 0)
+
+
+def seed(value: Any) -> int | None:
+    return None if value is None else integer("seed", value, 0)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return a bool, or raise `ValueError` for what only happens to be true, such as "False"."""
+    if isinstance(value, str) or value not in (False, True):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def choice(name: str, value: Any, *options: str | None) -> None:

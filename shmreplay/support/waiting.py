@@ -1,16 +1,17 @@
 """The one way shmreplay waits: by polling, so that no dead process can leave a waiter stuck."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+
+from shmreplay.support.forks import register_at_fork
 
 FIRST_PAUSE = 50e-6
 LONGEST_PAUSE = 2e-3
 
 _alarms: dict[int, list[Callable[[], None]]] = {}
-os.register_at_fork(after_in_child=_alarms.clear)
+register_at_fork(after_in_child=_alarms.clear)
 
 
 @contextlib.contextmanager

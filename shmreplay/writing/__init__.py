@@ -1,1 +1,1 @@
-"""The way into a buffer: from the values of a call to the kernel that writes rows."""
+"""The way into a buffer: adding rows, and changing their priorities and mutable fields."""

@@ -1,45 +1,30 @@
 """One thread's way into a buffer: from the caller's values to the kernel that writes rows."""
 
+import functools
 import operator
+import sys
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from shmreplay.errors import ReplayError, SchemaError
-from shmreplay.kernels import tables, write
+from shmreplay.kernels import inputs, tables, write
 from shmreplay.kernels.write import WRITTEN
 from shmreplay.schema import values
-from shmreplay.store import pacing
+from shmreplay.store import pacing, recovery
 from shmreplay.store.context import KernelContext
-from shmreplay.store.store import Store, warn_crowded
-from shmreplay.support import waiting
-from shmreplay.support.arrays import INT64, NO_FLOATS, NO_INTS, address_of, squeezed
-
-_PATIENCE = 0.5  # For a free slot: long enough for a descheduled writer to finish its row.
-
-
-class Streams:
-    """Where each of some streams left off. It is private memory, which only kernels change."""
-
-    def __init__(self, context: KernelContext, count: int, autoreset: bool = False) -> None:
-        self.stride = context.stream_bytes
-        self._memory = np.zeros(0, np.uint8)
-        self.grow(context.store, count)
-        self.states["autoreset"] = autoreset
-
-    def grow(self, store: Store, count: int) -> None:
-        memory = np.zeros(count * self.stride, np.uint8)
-        memory[: len(self._memory)] = self._memory
-        self._memory = memory
-        self.address = address_of(memory)
-        self.states = np.ndarray(count, tables.STREAM, memory, strides=(self.stride,))
-        store.seats.count_streams(self, count)
+from shmreplay.store.store import warn_crowded
+from shmreplay.support.arrays import INT64, NO_FLOATS, NO_INTS, squeezed
+from shmreplay.writing.obstacles import Obstacles
+from shmreplay.writing.streams import Streams
 
 
 class Appender:
     def __init__(self, context: KernelContext) -> None:
+        check_layouts()
         self.context = context
+        tables.fill(context.record, 0, store_stacks=context.rings.link_writing())
         self._store = context.store
         self._seats = context.store.seats
         self._address = context.address
@@ -49,18 +34,20 @@ class Appender:
         # A getter of a single name would not return a tuple.
         self._flat_count = len(schema.leaves) if schema.flat and len(schema.leaves) > 1 else -1
         self._get_flat = operator.itemgetter(*schema.fields)
-        self._one_id = np.empty(1, INT64)
+        self._one_id = np.empty(1, INT64)  # Never read, for a signal handler may add a row too.
         self._stream = Streams(context, 1)
 
     def add(self, row: Any, keywords: dict[str, Any], priority: Any) -> int:
-        ids = self._one_id
-        self.write(self.listed(row, keywords), None, ids, self._stream, 0, NO_INTS, priority)
-        return ids.item()
+        listed = self.listed(row, keywords)
+        return self.write(listed, None, self._one_id, self._stream, 0, NO_INTS, priority) - 1
 
     def extend(self, rows: Any, keywords: dict[str, Any], priority: Any) -> np.ndarray:
         listed = self.listed(rows, keywords)
-        leaf = self._schema.leaves[0]
-        first = listed[0] = values.field_array(leaf, listed[0])
+        number = next((n for n, value in enumerate(listed) if value is not values.OMITTED), None)
+        if number is None:
+            raise SchemaError("extend() needs at least one field, to count the rows by")
+        leaf = self._schema.leaves[number]
+        first = listed[number] = values.field_array(leaf, listed[number])
         count, rest = divmod(first.size, leaf.size)
         if rest:
             count = len(first) if first.ndim > len(leaf.field.shape) else 1  # For the message.
@@ -82,7 +69,7 @@ class Appender:
         if rows is None:
             rows = keywords
         elif keywords:
-            rows = _merged(rows, keywords)
+            rows = merged(rows, keywords)
         if type(rows) is dict and len(rows) == self._flat_count:
             try:
                 return [*self._get_flat(rows)]
@@ -101,32 +88,47 @@ class Appender:
         priority: Any,
         marks: np.ndarray = NO_INTS,
         paced: bool = True,
-    ) -> None:
-        """Store `count` rows, or one without a leading axis, and fill in their `ids`."""
+    ) -> int:
+        """Store `count` rows, or one without a leading axis, and fill in their `ids`.
+
+        Returns one more than the last id.
+        """
         given = NO_FLOATS if priority is None else self._priorities(priority, len(ids))
         if self._rate_limit and paced:
             pacing.admit_write(self._store, self._rate_limit)
         if monotonic() > self._seats.next_probe:
-            self._seats.probe(self._address)
-        start = misfits = 0
-        blocked_since = None
+            recovery.probe(self.context)
+        done = next_id = end_id = misfits = 0
+        obstacles = None
         while True:
-            outcome = self._write_rows(
-                self._address, id(listed), streams.address, stride, start, ids, lanes, given, marks
+            outcome, done, next_id, end_id = self._write_rows(
+                self._address,
+                id(listed),
+                streams.address,
+                stride,
+                ids,
+                lanes,
+                given,
+                marks,
+                done,
+                next_id,
+                end_id,
             )
             if outcome == WRITTEN:
-                return
+                return next_id
             if outcome >= 0:
+                if misfits > 2:  # By now every value that it stumbled over has been converted.
+                    raise _unknown_layouts()
                 self._convert(listed, count, outcome, rest_too=misfits > 1)
                 misfits += 1
             elif outcome == write.BAD_PRIORITY:
                 raise values.bad_priority(given, self._store.settings.priority_limit)
             elif outcome == write.WRITTEN_BUT_CROWDED:
-                return warn_crowded(self._store)
+                warn_crowded(self._store)
+                return next_id
             else:
-                start = int(self.context.record["written"][0])
-                blocked_since = blocked_since or monotonic()
-                self._make_way(blocked_since, start)
+                obstacles = obstacles or Obstacles(self.context)
+                obstacles.clear(outcome, done)
 
     def _convert(self, listed: list[Any], count: int | None, index: int, rest_too: bool) -> None:
         rows = () if count is None else (count,)
@@ -143,17 +145,21 @@ class Appender:
             )
         return given.ravel()
 
-    def _make_way(self, blocked_since: float, written: int) -> None:
-        if monotonic() - blocked_since > _PATIENCE:
-            raise ReplayError(
-                f"paused writers hold every slot of this buffer, so the call ended after {written} "
-                f"rows. Raise the capacity of {self._store.capacity} above the number of writers."
-            )
-        self._seats.probe(self._address)
-        waiting.poll(lambda: False, waiting.FIRST_PAUSE)
+
+@functools.cache
+def check_layouts() -> None:
+    if not inputs.layouts_are_as_expected():
+        raise _unknown_layouts()
 
 
-def _merged(rows: Any, keywords: dict[str, Any]) -> Any:
+def _unknown_layouts() -> ReplayError:
+    return ReplayError(
+        f"shmreplay cannot read the arrays of NumPy {np.__version__} on Python "
+        f"{sys.version.split()[0]}, so nothing was stored. Upgrade shmreplay, or use older ones."
+    )
+
+
+def merged(rows: Any, keywords: dict[str, Any]) -> Any:
     if not hasattr(rows, "keys"):
         return rows  # Refused later, as without keywords.
     if twice := [name for name in rows.keys() if name in keywords]:  # noqa: SIM118

@@ -314,7 +314,20 @@ def test_errors_share_one_base():
 
 
 @pytest.mark.parametrize("platform", ["win32", "darwin"])
-def test_importing_off_linux_says_why_it_cannot_work(platform):
-    result = run(python("import sys; sys.platform = sys.argv[1]; import shmreplay", platform))
+def test_off_linux_the_package_imports_and_only_a_block_is_refused(platform):
+    """So that a model which was trained with the Stable-Baselines3 buffer loads anywhere."""
+    program = """
+        import ctypes, os, resource, select, signal, sys, numba, numba.extending, numpy.random
+        del os.register_at_fork, os.O_TMPFILE, select.epoll, signal.SIGURG
+        ctypes.CDLL = None  # Windows has no C library to look up.
+        sys.platform, sys.modules["resource"] = sys.argv[1], None
+        if sys.platform == "win32":
+            sys.modules["fcntl"] = None
+        import shmreplay as sr
+        print(sr.Field(3))
+        sr.ReplayBuffer(1, {"x": sr.Field()})
+    """
+    result = run(python(program, platform))
     error = result.stderr.splitlines()[-1]
-    assert error.startswith("ImportError") and "Linux" in error and platform in error
+    assert result.stdout == "Field((3,), 'float32')\n", result.stderr
+    assert "ReplayError" in error and "Linux" in error and platform in error

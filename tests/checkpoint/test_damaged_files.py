@@ -26,7 +26,7 @@ PACING = {"samples_per_insert": 2, "min_size": 1, "slack": 1e9, "timeout": 60}
 
 @pytest.fixture(autouse=True)
 def no_unpickling_and_no_large_block(monkeypatch):
-    def require_room(directory, nbytes):
+    def require_room(directory, nbytes, smaller):
         assert nbytes < 1e6, "a damaged file asked for a large block"
 
     for name in ("load", "loads"):
@@ -150,8 +150,8 @@ def test_changed_settings_in_a_header_are_refused_or_give_a_sound_buffer(attach)
 
 
 def test_newer_checkpoint_is_refused_with_both_versions(load):
-    with pytest.raises(sr.FormatError, match=r"version 2 .* version 1\. Upgrade"):
-        load(mutations.packed(MEMBERS, version=2))
+    with pytest.raises(sr.FormatError, match=r"version 3 .* up to 2\. Upgrade"):
+        load(mutations.packed(MEMBERS, version=3))
 
 
 def test_pickled_or_compressed_members_are_refused(load):

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import shmreplay as sr
-from shmreplay.kernels import gather, write
+from shmreplay.kernels import gather, mutable, returns, sumtree, write
+from shmreplay.kernels.frames import packed, plain
 
 
 def add_and_sample(barrier=None):
@@ -28,7 +29,7 @@ def add_and_sample(barrier=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=8, help="besides this one, which is last")
-    parser.add_argument("--ir", type=Path, help="a file for the LLVM IR of the two main kernels")
+    parser.add_argument("--ir", type=Path, help="a file for the LLVM IR of the main kernels")
     options = parser.parse_args()
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(options.processes or 1)
@@ -43,8 +44,20 @@ def main():
         assert process.exitcode == 0
     add_and_sample()
     if options.ir:
-        kernels = {"write": write.write_rows, "gather": gather.gather}
-        texts = {name: x.dispatcher.inspect_llvm(x.arguments) for name, x in kernels.items()}
+        kernels = write.write_rows, gather.gather, mutable.update_rows
+        texts = {
+            x.function.__name__: x.run and x.dispatcher.inspect_llvm(x.arguments) for x in kernels
+        }
+        for hook in (
+            plain.put,
+            plain.compare,
+            plain.read,
+            packed.put,
+            sumtree.refresh_trees,
+            returns.walk_windows,
+        ):
+            name = f"{hook.function.__module__.rpartition('.')[2]}.{hook.function.__name__}"
+            texts[name] = hook.address and hook.compiled[0].inspect_llvm()
         options.ir.write_text(json.dumps(texts))
     print(Path(sr.__file__).parent)
 

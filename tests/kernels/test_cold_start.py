@@ -65,13 +65,19 @@ def test_a_read_only_install_with_no_writable_home_adds_and_samples(read_only_ru
 @pytest.mark.parametrize(
     ("kernel", "function", "needed"),
     [
-        ("write", "write_rows", {"atomicrmw seq_cst": 2, "fence release": 1}),
-        ("write", "_write", {"cmpxchg seq_cst": 2, "fence release": 1, "store release": 1}),
-        ("write", "_store_stack", {"fence release": 1, "store release": 1, "fence acquire": 2}),
-        ("write", "_store_stack", {"cmpxchg seq_cst": 1, "load seq_cst": 5}),
-        ("write", "refresh", {"fence seq_cst": 4, "load acquire": 4}),
-        ("gather", "gather", {"load acquire": 4, "fence acquire": 2}),
-        ("gather", "read_stack", {"fence acquire": 1}),
+        ("write_rows", "write_rows", {"atomicrmw seq_cst": 2, "fence release": 1}),
+        ("write_rows", "_write", {"cmpxchg seq_cst": 3, "fence release": 1, "store release": 1}),
+        ("plain.put", "put", {"fence release": 1, "store release": 1}),
+        ("plain.put", "put", {"cmpxchg seq_cst": 1, "load seq_cst": 5}),
+        ("plain.compare", "compare", {"fence acquire": 1, "load seq_cst": 1}),
+        ("plain.read", "read", {"fence acquire": 1}),
+        ("packed.put", "_take", {"cmpxchg seq_cst": 2, "fence release": 1, "store release": 2}),
+        ("packed.put", "_append", {"cmpxchg seq_cst": 1, "load seq_cst": 1, "store release": 2}),
+        ("sumtree.refresh_trees", "refresh_trees", {"fence seq_cst": 4, "load acquire": 4}),
+        ("gather", "gather", {"load acquire": 2, "fence acquire": 2}),
+        ("returns.walk_windows", "walk_windows", {"load acquire": 2, "fence acquire": 1}),
+        ("update_rows", "update_rows", {"load acquire": 3, "cmpxchg seq_cst": 1}),
+        ("update_rows", "update_rows", {"fence release": 2, "store release": 1}),
     ],
 )
 def test_the_compiled_kernels_keep_their_orderings(read_only_run, kernel, function, needed):

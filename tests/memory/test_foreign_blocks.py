@@ -36,9 +36,8 @@ def test_a_block_is_private_to_its_user_who_can_open_it_again(block):
         assert buffer.latest()["step"].tolist() == [7]
 
 
-@pytest.mark.parametrize("difference", [-1, 1])
-def test_a_persistent_block_of_another_layout_version_is_refused(block, difference):
-    version = header.LAYOUT_VERSION + difference
+@pytest.mark.parametrize("version", [0, header.LAYOUT_VERSIONS[-1] + 1])
+def test_a_persistent_block_of_another_layout_version_is_refused(block, version):
     with block.open("r+b") as file:
         file.seek(len(header.MAGIC))
         file.write(version.to_bytes(4, "little"))

@@ -236,7 +236,7 @@ class Soak:
 
 def soak(seconds, seed):
     """Return the figures of a run, or raise `AssertionError` at the first broken promise."""
-    kernels.warm_up(everything=True)
+    kernels.warm_up()
     with (
         tempfile.TemporaryDirectory() as folder,
         sr.ReplayBuffer(CAPACITY, fields(*STACK), priority=sr.Proportional(), seed=seed) as buffer,

@@ -13,7 +13,7 @@ from support.self_checking import check, fields, rows
 import shmreplay as sr
 from shmreplay.kernels.layout import ENTERED, FAN_OUT, PID
 from shmreplay.kernels.nodes import RESOLUTION, pick_child
-from shmreplay.store.seats import PROBE_INTERVAL
+from shmreplay.store.recovery import PROBE_INTERVAL
 
 STEP = {"step": sr.Field((), "int64")}
 EXACT = sr.Proportional(alpha=1, eps=0)

@@ -7,7 +7,7 @@ import pytest
 
 import shmreplay as sr
 from shmreplay.kernels.layout import ENTERED, EPISODES
-from shmreplay.sampling import plan
+from shmreplay.sampling import blueprint
 
 
 def test_episodes_that_a_killed_writer_finished_are_drawn_after_the_repair(make_buffer):
@@ -26,7 +26,7 @@ def test_episodes_that_a_killed_writer_finished_are_drawn_after_the_repair(make_
 
 
 def test_memory_kept_for_reuse_is_bounded_over_all_batch_sizes(make_buffer, monkeypatch):
-    monkeypatch.setattr(plan, "POOL_BYTES", 2**20)
+    monkeypatch.setattr(blueprint, "POOL_BYTES", 2**20)
     buffer = make_buffer(1, {"x": sr.Field(1000, "uint8")})
     buffer.add(x=np.zeros(1000, np.uint8))
     sizes = range(100, 120)

@@ -60,12 +60,15 @@ def test_other_reads_neither_wait_nor_count(make_buffer):
     assert buffer.stats()["sampled"] == 0
 
 
-def test_wait_refuses_a_size_that_the_limit_keeps_writers_from(make_buffer):
-    buffer = make_buffer(100, NUMBER, rate_limit=sr.RateLimit(2, min_size=5, slack=10))
+def test_wait_lets_the_writers_go_just_as_far_as_it_needs(make_buffer):
+    buffer = make_buffer(100, NUMBER, rate_limit=sr.RateLimit(2, min_size=5, slack=10, timeout=0))
     with pytest.raises(TimeoutError):
-        buffer.wait(11, timeout=0)
-    with pytest.raises(ValueError, match="min_size"):
-        buffer.wait(12, timeout=0)
+        buffer.wait(40, timeout=0)
+
+    while admitted(lambda: buffer.add(x=0), "learner"):
+        pass
+
+    assert len(buffer) == 40
 
 
 def test_processes_keep_the_ratio_and_the_time_out_names_who_stopped(make_buffer):

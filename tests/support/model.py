@@ -1,19 +1,15 @@
 """A replay buffer as linked Python objects: slow, and plainly what the manual says."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
+from shmreplay.support import nested
 
-def flatten(nested, prefix=()):
-    """Map each leaf's path to the leaf."""
-    leaves = {}
-    for name, value in nested.items():
-        if hasattr(value, "items"):
-            leaves |= flatten(value, (*prefix, name))
-        else:
-            leaves[(*prefix, name)] = value
-    return leaves
+
+def flatten(values):
+    return dict(nested.leaves(values))
 
 
 @dataclass(eq=False)
@@ -108,9 +104,17 @@ class Model:
         runs = [self.forward(row) for row in self.rows.values() if row.first]
         return sorted((run for run in runs if run[-1].ends), key=lambda run: run[-1].id)
 
+    def transition(self, row, n_step):
+        """The rows of an n-step window, which ends before an agent comes back."""
+        run = self.forward(row, n_step)
+        for length, (before, after) in enumerate(itertools.pairwise(run), 1):
+            if (agents_out(before.values) & ~agents_out(after.values)).any():
+                return run[:length]
+        return run
+
     def n_step(self, row, n_step, gamma):
         """A row's values, steps and discount."""
-        run = self.forward(row, n_step)
+        run = self.transition(row, n_step)
         values = {
             path: (run[-1] if comes_from_last_step(path[0]) else row).values[path]
             for path in row.values
@@ -128,8 +132,12 @@ def comes_from_last_step(name):
     return name.startswith("next_") or name in ("terminated", "truncated")
 
 
+def agents_out(values):
+    return (values["terminated",] != 0) | (values["truncated",] != 0)
+
+
 def flagged(values):
-    return bool(np.all((values["terminated",] != 0) | (values["truncated",] != 0)))
+    return bool(np.all(agents_out(values)))
 
 
 def continues(before, values):

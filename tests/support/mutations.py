@@ -9,7 +9,6 @@ import zlib
 
 import numpy as np
 
-from shmreplay.checkpoint import archive
 from shmreplay.memory import header
 
 ODD_INTEGERS = [-(2**63), -2, -1, 0, 1, 2, 3, 255, 2**31, 2**32, 2**60, 2**62, 2**63 - 1]
@@ -67,7 +66,7 @@ def members_of(data):
         return {name[:-4]: np.load(file.open(name)) for name in file.namelist()}
 
 
-def packed(members, version=archive.FORMAT_VERSION, **options):
+def packed(members, version=1, **options):
     with zipfile.ZipFile(data := io.BytesIO(), "w", **options) as file:
         file.comment = b"shmreplay checkpoint %d crc32 00000000" % version
         for name, array in members.items():

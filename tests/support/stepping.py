@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import signal
-from inspect import getmembers, ismodule
 from pathlib import Path
 
 from shmreplay import kernels
@@ -35,8 +34,7 @@ def _kernel_entries():
     entry_of = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.py_object)(
         ("PyCFunction_GetFunction", ctypes.pythonapi)
     )
-    members = (x for _, module in getmembers(kernels, ismodule) for x in vars(module).values())
-    return {entry_of(member.run) for member in members if isinstance(member, Kernel)}
+    return {entry_of(each.run) for each in kernels.everything() if isinstance(each, Kernel)}
 
 
 class Stepped(Child):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from multiprocess.util import Finalize
 
-from shmreplay import kernels
+from shmreplay.buffer.threads import warm_up_writing
 from shmreplay.collect.processes.job import Job
 from shmreplay.collect.processes.supervisor import Supervisor
 from shmreplay.errors import CollectorError
@@ -94,7 +94,7 @@ class Collectors:
         if self._owner is not None:
             raise RuntimeError("these Collectors have already been started; make new ones")
         self._owner = os.getpid()
-        kernels.warm_up()
+        warm_up_writing()
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(waiting.alarm(self._raise_failure))
             if threading.current_thread() is threading.main_thread():

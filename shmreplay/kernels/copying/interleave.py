@@ -7,11 +7,14 @@ shuffles; any other is copied piece by piece.
 from llvmlite import ir
 from numba import types
 
-from shmreplay.kernels.jit import INT, VOID, Function, primitive, routine
+from shmreplay.kernels.jit import INT, VOID, WORDS, Function, hook, inline, primitive
 from shmreplay.kernels.raw import I8, I32, I64, Pointer, copy_bytes, pointer
-from shmreplay.kernels.tables import Record
+from shmreplay.kernels.tables import RING_RECORD, Record
 
 _GROUPS = 16  # Per shuffle.
+
+# `(frames, stack, the address of each frame)`
+_moves, move = hook(RING_RECORD, INT, WORDS)
 
 
 def _lanes(lanes: list[int]) -> ir.Constant:
@@ -65,7 +68,7 @@ def _direction(joining: bool) -> Function:
         for stack, piece in ((2, 1), (3, 1), (4, 1), (2, 3), (3, 3), (4, 3), (4, 4))
     )
 
-    def move(frames_ring: Record, stacked: int, frames: Pointer) -> None:
+    def between(frames_ring: Record, stacked: int, frames: Pointer) -> None:
         stack, pieces = frames_ring.stack, frames_ring.pieces
         piece = frames_ring.frame_bytes // pieces
         shape = (stack, piece)
@@ -97,9 +100,20 @@ def _direction(joining: bool) -> Function:
                 else:
                     copy_bytes(in_frame, in_stack, piece)
 
-    move.__qualname__ = "join_frames" if joining else "split_frames"
-    return routine(move)
+    between.__qualname__ = "join" if joining else "split"
+    return inline(between)
 
 
-join_frames = _direction(joining=True)
-split_frames = _direction(joining=False)
+_join, _split = _direction(joining=True), _direction(joining=False)
+
+
+@_moves
+def join_frames(frames_ring: Record, stacked: int, frames: Pointer) -> int:
+    _join(frames_ring, stacked, frames)
+    return 0
+
+
+@_moves
+def split_frames(frames_ring: Record, stacked: int, frames: Pointer) -> int:
+    _split(frames_ring, stacked, frames)
+    return 0

@@ -6,6 +6,7 @@ is too large for the cache is written past it, which saves reading the lines tha
 
 from llvmlite import ir
 
+from shmreplay.kernels.copying import interleave
 from shmreplay.kernels.jit import INT, VOID, inline, primitive
 from shmreplay.kernels.raw import (
     CACHE_LINE,
@@ -33,8 +34,11 @@ def _stream_line(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> N
 
 
 @inline
-def copy_planes(frames: Record, target: int, addresses: Pointer, streaming: int) -> None:
+def copy_stack(frames: Record, target: int, addresses: Pointer, streaming: int) -> None:
     """`addresses` has the stack's frames, then those of which to prefetch the first half."""
+    if frames.pieces > 1:
+        interleave.move(frames.join, frames, target, addresses)
+        return
     nbytes = frames.frame_bytes
     if nbytes < _TURN_BYTES:
         for index in range(frames.stack):

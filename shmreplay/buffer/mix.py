@@ -1,0 +1,236 @@
+"""`Mix`: several buffers in one batch."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shmreplay.batch import Batch
+from shmreplay.buffer.replay_buffer import ReplayBuffer
+from shmreplay.errors import EmptyError, SchemaError
+from shmreplay.kernels.layout import MAX_ID
+from shmreplay.kernels.tables import PADDING
+from shmreplay.sampling import batches, request
+from shmreplay.sampling.gathering import Part
+from shmreplay.sampling.options import Future, Hindsight
+from shmreplay.sampling.request import Request
+from shmreplay.schema import values
+from shmreplay.support import checks
+from shmreplay.support.arrays import to_array
+from shmreplay.writing import priorities as row_priorities
+
+MAX_BUFFERS = 7  # An id has three spare bits, and 0 there means a plain buffer.
+
+
+class Mix:
+    """Draws each batch from several buffers in fixed shares, as for demonstrations or offline data.
+
+    The sources are spread evenly through a batch, and `batch.source` names each row's. Each buffer
+    draws and weighs its own part. A `Mix` pickles, and goes into a `Loader`.
+
+    Args:
+        buffers: From 2 to 7, with the same names, shapes and dtypes in the fields that you draw.
+        shares: A number of at least 0 for each buffer, in any unit. By default they are equal.
+
+    Raises:
+        ValueError: There are too few or too many buffers, or the shares do not fit them.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> online, demos = (sr.ReplayBuffer(10, {"x": sr.Field()}) for _ in range(2))
+        >>> _ = online.add(x=1), demos.add(x=2)
+        >>> sr.Mix([online, demos], [3, 1]).sample(4)["x"].tolist()
+        [1.0, 1.0, 2.0, 1.0]
+    """
+
+    def __init__(self, buffers: Sequence[ReplayBuffer], shares: ArrayLike | None = None) -> None:
+        listed = tuple(buffers) if isinstance(buffers, Iterable) else (buffers,)
+        if not 2 <= len(listed) <= MAX_BUFFERS or not all(
+            isinstance(x, ReplayBuffer) for x in listed
+        ):
+            raise ValueError(
+                f"buffers must be a list of 2 to {MAX_BUFFERS} ReplayBuffers, got {buffers!r:.200}"
+            )
+        self._buffers = listed
+        self._matching: set[tuple[str, ...] | None] = set()  # The `keys` that were checked.
+        self.shares = shares
+
+    @property
+    def buffers(self) -> tuple[ReplayBuffer, ...]:
+        """The buffers, in the order that `batch.source` counts them."""
+        return self._buffers
+
+    @property
+    def shares(self) -> Any:
+        """Each buffer's part of a batch, as a tuple that sums to 1. You may set it at any time."""
+        return self._shares
+
+    @shares.setter
+    def shares(self, shares: ArrayLike | None) -> None:
+        count = len(self._buffers)
+        given = [1] * count if shares is None else to_array(shares).ravel().tolist()
+        numbers = [checks.number("each of shares", share, 0, 1e300) for share in given]
+        if len(numbers) != count or not sum(numbers):
+            raise ValueError(f"shares must be {count} numbers, not all 0, got {shares!r:.200}")
+        self._shares = tuple(share / sum(numbers) for share in numbers)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float = 0.4,
+        n_step: int = 1,
+        gamma: float | None = None,
+        replace: bool = True,
+        latest: int | None = None,
+        keys: Iterable[str] | None = None,
+        seed: int | None = None,
+        future: Future | None = None,
+        hindsight: Hindsight | None = None,
+    ) -> Batch:
+        """Draw rows or n-step transitions, as `ReplayBuffer.sample` does from each buffer.
+
+        Args:
+            batch_size: How many in all. Each buffer gives its share, rounded by largest remainder.
+            beta: The exponent of the importance weights.
+            n_step: How many steps a transition spans.
+            gamma: The discount.
+            replace: Whether a row may come more than once.
+            latest: Draw uniformly from only this many of each buffer's newest rows.
+            keys: The top-level fields to fetch. The buffers may differ in the others.
+            seed: Makes the draw depend only on this number and on the stored rows and priorities.
+            future: Also fetch a later row of each row's episode.
+            hindsight: Give some rows a goal that their episode reached.
+
+        Returns:
+            A batch with `source`. Each id is its buffer's own plus `(source + 1) * 2**60`.
+
+        Raises:
+            EmptyError: A buffer with a share has nothing to draw.
+            SchemaError: The buffers differ in a field that is fetched.
+        """
+        options = beta, n_step, gamma, replace, latest, keys, seed, future, hindsight
+        return self._draw(request.for_rows((request.size(batch_size),), *options))
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int | None,
+        *,
+        burn_in: int = 0,
+        by: Literal["step", "episode"] = "step",
+        cross_episodes: bool = False,
+        beta: float = 0.4,
+        replace: bool = True,
+        latest: int | None = None,
+        keys: Iterable[str] | None = None,
+        seed: int | None = None,
+        pad: bool = True,
+    ) -> Batch:
+        """Draw windows or episodes, as `ReplayBuffer.sample_sequences` does from each buffer.
+
+        Args:
+            batch_size: How many in all. Each buffer gives its share, rounded by largest remainder.
+            length: The steps from the drawn row on, or `None` for whole episodes.
+            burn_in: The steps before the drawn row.
+            by: Whether rows or finished episodes are drawn.
+            cross_episodes: Whether a window runs on into the env's neighbouring episodes.
+            beta: The exponent of the importance weights.
+            replace: Whether a row or episode may come more than once.
+            latest: Draw uniformly from only this many of each buffer's newest rows or episodes.
+            keys: The top-level fields to fetch. The buffers may differ in the others.
+            seed: Makes the draw depend only on this number and on the stored rows and priorities.
+            pad: Whether missing steps are zeros. If not, only complete windows are drawn.
+
+        Returns:
+            A batch with a `source` for each window, and ids as for `sample`.
+
+        Raises:
+            EmptyError: A buffer with a share has nothing to draw.
+            SchemaError: The buffers differ in a field that is fetched.
+        """
+        options = burn_in, by, cross_episodes, beta, replace, latest, keys, seed, pad
+        return self._draw(request.for_windows(batch_size, length, *options))
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        """Set priorities in the buffers that the rows came from. Uniform buffers are skipped.
+
+        Args:
+            ids: From a batch of this `Mix`. Padding (-1) and rows that are gone are skipped.
+            priorities: A number of at least 0 for each id.
+
+        Returns:
+            How many of the values were applied.
+
+        Raises:
+            ValueError: A priority is negative or not finite, or an id is not from this `Mix`.
+                Nothing is changed.
+        """
+        ids, given = values.as_ids("ids", ids), values.as_priorities("priorities", priorities)
+        row_priorities.check_shapes(ids, given)
+        (sources, own), given = np.divmod(ids.ravel(), MAX_ID), given.ravel()
+        foreign = (ids.ravel() != PADDING) & ((sources < 1) | (sources > len(self._buffers)))
+        if foreign.any():
+            raise ValueError(
+                f"ids has {ids.ravel()[foreign][0]}, which no batch of this Mix can have"
+            )
+        updates = []
+        for number, buffer in enumerate(self._buffers, 1):
+            context, chosen = buffer._threads.context(), sources == number
+            row_priorities.check(context, own[chosen], given[chosen])
+            if context.store.settings.priority:
+                updates.append((context, own[chosen], given[chosen]))
+        return sum(row_priorities.update(*update) for update in updates)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._buffers, self._shares)
+
+    def __repr__(self) -> str:
+        parts = zip(self._shares, self._buffers, strict=True)
+        return f"<Mix of {', '.join(f'{share:.0%} {buffer.name!r}' for share, buffer in parts)}>"
+
+    def _draw(self, wanted: Request) -> Batch:
+        self._check_fields(wanted.keys)
+        if wanted.future:
+            self._check_fields(wanted.future.keys)  # type: ignore[arg-type]
+        shares, parts, lenders = self._shares, [], []
+        try:
+            for number, places in enumerate(_places(shares, wanted.shape[0])):
+                buffer = self._buffers[number]
+                if len(places):
+                    lenders.append(buffer._threads.idle_samplers())
+                    sampler = lenders[-1].pop()
+                    parts.append(
+                        Part(sampler, places, batches.dice_for(sampler, wanted, number), number)
+                    )
+                elif shares[number] and not len(buffer):
+                    raise EmptyError(f"buffer {number} of the Mix, {buffer.name!r}, has no rows")
+            return batches.sample(parts, wanted)
+        finally:
+            for idle, part in zip(lenders, parts, strict=False):
+                idle.append(part.sampler)
+
+    def _check_fields(self, keys: tuple[str, ...] | None) -> None:
+        if keys not in self._matching:
+            first, *others = (buffer._settings.schema for buffer in self._buffers)
+            for number, other in enumerate(others, 1):
+                if differences := first.differences(other, keys):
+                    raise SchemaError(
+                        f"buffers 0 and {number} of the Mix differ: {differences}. Pass keys= with "
+                        "the fields that they have in common."
+                    )
+            self._matching.add(keys)
+
+
+@functools.lru_cache(16)
+def _places(shares: tuple[float, ...], size: int) -> list[np.ndarray]:
+    """Each buffer's positions in a batch."""
+    exact = np.round(np.multiply(shares, size), 9)
+    counts = exact.astype(np.int64)
+    counts[np.argsort(counts - exact, kind="stable")[: size - counts.sum()]] += 1
+    # The k-th of a buffer's n rows belongs at (k + 1/2) / n of the way.
+    ideal = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    sources = np.repeat(np.arange(len(counts)), counts)[ideal.argsort(kind="stable")]
+    return [np.flatnonzero(sources == number) for number in range(len(counts))]

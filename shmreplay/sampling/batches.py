@@ -1,0 +1,122 @@
+"""A random batch: draw ids from each buffer, fetch them until all are whole, and weigh them."""
+
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from shmreplay.batch import Batch
+from shmreplay.kernels.gather import gather
+from shmreplay.kernels.layout import MAX_ID
+from shmreplay.kernels.tables import LOST
+from shmreplay.sampling import destination, request
+from shmreplay.sampling.dice import Dice
+from shmreplay.sampling.drawing import Drawing
+from shmreplay.sampling.gathering import Gathering, Part
+from shmreplay.sampling.options import Keys, names_in
+from shmreplay.sampling.plan import plan_for
+from shmreplay.sampling.request import PLAIN, RETURNS, WINDOWS, Request
+from shmreplay.sampling.sampler import Sampler
+from shmreplay.sampling.selector import Selector
+from shmreplay.sampling.sequences import Windows
+from shmreplay.sampling.transitions import Transitions
+from shmreplay.store import doubts
+from shmreplay.support import checks
+from shmreplay.support.arrays import INT64, NO_INTS
+
+
+class Filler(Protocol):
+    """What a kind of batch makes of the ids that are put in `drawn`."""
+
+    drawn: np.ndarray
+    gathering: Gathering
+
+    def selector(self, sampler: Sampler) -> Selector:
+        """What to draw them from."""
+
+    def fetch(self, part: Part, places: np.ndarray) -> int:
+        """Read for these places. Those that fail become `LOST`; return 0 only if none did."""
+
+    def batch(self, odds: tuple[object, ...] | None) -> Batch: ...
+
+
+def dice_for(sampler: Sampler, wanted: Request, source: int = 0) -> Dice:
+    return sampler.dice if wanted.seed is None else Dice((wanted.seed, source))
+
+
+def sample_from(sampler: Sampler, wanted: Request) -> Batch:
+    return sample([Part(sampler, np.arange(wanted.shape[0]), dice_for(sampler, wanted))], wanted)
+
+
+def sample(parts: list[Part], wanted: Request) -> Batch:
+    """Rows from a `Mix` get ids that have their source in the bits above any id."""
+    kind = Windows if wanted.kind == WINDOWS else Transitions
+    filler: Filler = kind(parts, wanted, destination.claim())
+    for part in parts:
+        part.sampler.admit()
+    drawings, lost = [], 0
+    for part in parts:
+        selector, subject = filler.selector(part.sampler), _subject(part)
+        drawings.append(
+            Drawing(selector, part.dice, filler.drawn, part.places, wanted.replace, subject)
+        )
+        drawings[-1].start()
+        lost += filler.fetch(part, part.places)
+    while lost:
+        for part, drawing in zip(parts, drawings, strict=True):
+            drawing.replace_lost(partial(filler.fetch, part))
+        lost = int(np.count_nonzero(filler.drawn == LOST))
+    weights = filler.gathering.attribute("weights")
+    if parts[0].source is None:
+        selector, masses = drawings[0].selector, drawings[0].masses
+        population, total = selector.finish(masses, weights, wanted.beta)
+        from_all = selector is parts[0].sampler.selector
+        return filler.batch((wanted.beta, population, masses, total) if from_all else None)
+    batch = filler.batch(None)
+    for part, drawing in zip(parts, drawings, strict=True):
+        own = np.empty(len(part.places), np.float32)
+        drawing.selector.finish(drawing.masses, own, wanted.beta)
+        weights[part.places], batch.source[part.places] = own, part.source
+    tags = (batch.source + 1) * MAX_ID
+    batch.ids += tags[:, None] * batch.mask if wanted.kind == WINDOWS else tags
+    return batch
+
+
+def _subject(part: Part) -> str:
+    if part.source is None:
+        return "the buffer"
+    return f"buffer {part.source} of the Mix, {part.sampler.store.block.name!r},"
+
+
+def sample_quickly(
+    sampler: Sampler, batch_size: Any, beta: Any, n_step: Any, gamma: Any, keys: Keys
+) -> Batch:
+    """`sample_from` for the commonest draw, which is short enough for each Python call to show."""
+    if type(beta) is not float or not 0 <= beta <= 1:
+        beta = checks.number("beta", beta, 0, 1)
+    if gamma is None and n_step == 1:
+        kind, n_step, gamma = PLAIN, 1, 1.0
+    else:
+        kind, n_step, gamma = request.returns(n_step, gamma)
+    if type(batch_size) is not int:
+        batch_size = request.size(batch_size)
+    form = batch_size, kind, keys if keys is None else names_in(keys)
+    try:
+        blueprint, plan = sampler.shortcuts[form]
+    except KeyError:
+        blueprint = sampler.blueprint((request.size(batch_size),), form[2], kind)
+        blueprint, plan = sampler.shortcuts[form] = blueprint, plan_for(blueprint, sampler.context)
+    if kind == RETURNS:
+        doubts.check_returns(sampler.store, n_step)
+    sampler.admit()
+
+    selector = sampler.selector
+    slab, arrays = blueprint.take()
+    ids = np.empty(batch_size, INT64)
+    masses = selector.draw(sampler.dice, ids)
+    if gather.run(plan, slab, ids, NO_INTS, n_step, gamma):
+        drawing = Drawing(selector, sampler.dice, ids, np.arange(batch_size), True)
+        drawing.masses = masses
+        drawing.replace_lost(lambda places: gather.run(plan, slab, ids, places, n_step, gamma))
+    population, total = selector.finish(masses, arrays[blueprint.weights_index], beta)
+    return blueprint.batch(arrays, ids, (beta, population, masses, total))

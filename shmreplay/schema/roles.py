@@ -1,0 +1,52 @@
+"""The top-level names that mean something to the buffer, and those that look as if they did."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+RESERVED_NAMES = ("priority", "env_ids")
+FLAGS = ("terminated", "done", "truncated")
+NUMERIC_ROLES = ("reward", *FLAGS)
+NEXT_PREFIX = "next_"
+
+_OTHER_OBSERVATIONS = ("observation", "observations", "state", "states")
+
+# These get no role, since the layout of stored blocks follows the roles.
+_LOOKALIKES = {
+    "terminated": "terminated done terminal terminals terminateds termination terminations dones "
+    "is_done is_terminal is_terminated not_done not_dones notdone nonterminal nonterminals",
+    "truncated": "truncated truncateds truncation truncations is_truncated is_last timeout "
+    "timeouts time_out time_outs timed_out episode_end episode_ends",
+    "reward": "reward rewards rew rews",
+}
+_NEXT_FORMS = ("{}_next", "{}_tp1", "{}_t1", "{}2", "{}_prime", "new_{}", "next{}", "next_{}")
+
+
+class Lookalike(NamedTuple):
+    """A field whose name nearly has a role that no other field has."""
+
+    name: str
+    role: str
+
+    @property
+    def advice(self) -> str:
+        if self.name.lower().startswith("no"):
+            return f"Store the opposite of {self.name!r} as {self.role!r}."
+        return f"Rename {self.name!r} to {self.role!r}."
+
+
+def observation_names(names: Collection[str]) -> list[str]:
+    """The fields that must equal the previous row's `next_` twin within an episode."""
+    return ["obs"] if "obs" in names else [name for name in _OTHER_OBSERVATIONS if name in names]
+
+
+def lookalikes(names: Collection[str]) -> list[Lookalike]:
+    spellings = {role: others.split() for role, others in _LOOKALIKES.items()}
+    for name in observation_names(names):
+        spellings[NEXT_PREFIX + name] = [form.format(name) for form in _NEXT_FORMS]
+    taken = {*names, "terminated"} if "done" in names else names
+    return [
+        Lookalike(name, role)
+        for role, others in spellings.items()
+        for name in names
+        if role not in taken and name.lower() in others
+    ]

@@ -1,0 +1,81 @@
+"""The heap of compressed frames from Python's side: how large it is, and making it larger."""
+
+import numpy as np
+
+from shmreplay.kernels import layout
+from shmreplay.kernels.frames.heap import TAKEN
+from shmreplay.kernels.layout import HAND, SEGMENTS, HeapLayout
+from shmreplay.kernels.words import raise_word
+from shmreplay.memory.block import Block
+
+_SHARE = 64  # It grows by this part of its size, and only if less than that part is free.
+_MOST_GROWTH_BYTES = 4 << 20  # At once, so that no write takes long.
+
+HEADER = np.dtype(
+    {
+        "names": ["stamp", "last_user", "owner", "filled", "plain_bytes"],
+        "formats": [np.int64] * 5,
+        "offsets": [
+            layout.STAMP,
+            layout.LAST_USER,
+            layout.OWNER,
+            layout.FILLED,
+            layout.PLAIN_BYTES,
+        ],
+    }
+)
+
+
+class Heap:
+    def __init__(self, block: Block, heap_layout: HeapLayout, control: memoryview) -> None:
+        self.layout = heap_layout
+        # All that it may ever take is mapped now, so no address moves. Only SEGMENTS are touched.
+        self.body = block.map_body(heap_layout.end(heap_layout.most))
+        self._block = block
+        self._control = control
+
+    def segments(self) -> np.ndarray:
+        """The bytes of those that the file has."""
+        count = self._control[SEGMENTS]
+        return self.body[self.layout.start : self.layout.end(count)].reshape(
+            count, -1 if count else 0
+        )
+
+    def headers(self) -> np.ndarray:
+        place = self.body, self.layout.start, (self.layout.segment_bytes,)
+        return np.ndarray(self._control[SEGMENTS], HEADER, *place)
+
+    def is_cut_short(self) -> bool:
+        return self._control[SEGMENTS] > self._in_file()
+
+    def sizes(self, lowest: int) -> tuple[int, int]:
+        """What the frames in use would take unpacked, and what they take."""
+        headers = self.headers()
+        used = headers[headers["last_user"] > lowest]
+        return int(used["plain_bytes"].sum()), int(used["filled"].sum())
+
+    def find_room(self, lowest: int) -> bool:
+        """Point the hand at a segment that no row from `lowest` on uses, if one can be had."""
+        headers = self.headers()
+        users = headers["last_user"]
+        free = np.flatnonzero(((users <= lowest) | (users == TAKEN)) & (headers["owner"] == 0))
+        if len(free) * _SHARE < len(headers) and self.grow(len(headers) // _SHARE):
+            self._control[HAND] = len(headers)
+            return True
+        if len(free):
+            self._control[HAND] = int(free[0])
+        return len(free) > 0
+
+    def grow(self, segments: int) -> bool:
+        """Add up to this many segments, and at least one, unless there is no room."""
+        count, segment_bytes = self._control[SEGMENTS], self.layout.segment_bytes
+        wanted = max(min(segments, _MOST_GROWTH_BYTES // segment_bytes), 1)
+        if self._in_file() == count < self.layout.most:  # Else another writer has appended.
+            self._block.grow(self.body, wanted * segment_bytes)
+        # Pairs with the load in segment_at(): the pages are there before anybody hears of them.
+        raise_word.run(np.asarray(self._control), SEGMENTS, self._in_file())
+        return self._control[SEGMENTS] > count
+
+    def _in_file(self) -> int:
+        nbytes = self._block.nbytes - self._block.header.body_offset - self.layout.start
+        return min(nbytes // self.layout.segment_bytes, self.layout.most)

@@ -1,0 +1,72 @@
+"""Changing and reading the priorities of stored rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from shmreplay.kernels import priorities as kernels
+from shmreplay.kernels.layout import MAX_ID
+from shmreplay.kernels.tables import PADDING
+from shmreplay.schema import values
+from shmreplay.store import scan
+from shmreplay.store.context import KernelContext
+from shmreplay.support.arrays import FLOAT64, INT64, squeezed
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def update(context: KernelContext, ids: Any, priorities: Any) -> int:
+    settings = context.store.settings
+    if settings.priority is None:
+        settings.require_priorities("update_priorities()")
+    if type(ids) is not ndarray or ids.dtype is not INT64:
+        ids = values.as_ids("ids", ids)
+    if type(priorities) is ndarray and priorities.dtype is _FLOAT32:  # A TD error, nearly always.
+        priorities = priorities.astype(FLOAT64)
+    else:
+        priorities = values.as_priorities("priorities", priorities)
+    if ids.shape != priorities.shape:
+        check_shapes(ids, priorities)
+    applied = kernels.update_priorities.run(context.address, ids.ravel(), priorities.ravel())
+    if applied >= 0:
+        return applied
+    if applied == kernels.BAD_PRIORITY:
+        raise values.bad_priority(priorities, settings.priority_limit)
+    raise never_issued(context, ids)
+
+
+def check(context: KernelContext, ids: np.ndarray, priorities: np.ndarray) -> None:
+    """Raise what `update` would, for a caller that must change all of several buffers or none."""
+    limit = context.store.settings.priority_limit
+    if len(ids) and not (priorities.min() >= 0 and priorities.max() <= limit):
+        raise values.bad_priority(priorities, limit)
+    if len(ids) and ids.max() >= context.store.live_range()[1]:
+        raise never_issued(context, ids)
+
+
+def check_shapes(ids: np.ndarray, priorities: np.ndarray) -> None:
+    if squeezed(ids.shape) != squeezed(priorities.shape):
+        raise ValueError(
+            f"ids have shape {ids.shape} and priorities {priorities.shape}; pass one for each id. "
+            "For sequences, the drawn rows are batch.ids[:, burn_in]."
+        )
+
+
+def read(context: KernelContext, ids: Any) -> np.ndarray:
+    context.store.settings.require_priorities("priorities()")
+    ids = values.as_ids("ids", ids)
+    if ids.size and (ids.min() < PADDING or ids.max() >= context.store.live_range()[1]):
+        raise never_issued(context, ids)
+    links = scan.links_of(context, ids.ravel())
+    return links["priority"].astype(np.float32).reshape(ids.shape)
+
+
+def never_issued(context: KernelContext, ids: np.ndarray) -> ValueError:
+    culprit = ids.min() if ids.min() < PADDING else ids.max()
+    if culprit >= MAX_ID:
+        return ValueError(f"ids has {culprit}, which is from a Mix. Use its update_priorities().")
+    return ValueError(
+        f"ids has {culprit}, which this buffer never issued (its next id is "
+        f"{context.store.live_range()[1]}). Pass ids that add() or a batch of this buffer gave."
+    )
