@@ -17,8 +17,24 @@ if TYPE_CHECKING:
 def soft_update(target: Module, source: Module, tau: float) -> None:
     """Set each parameter of `target` to `(1 - tau) * target + tau * source`, in place.
 
-    Buffers, such as batch-norm statistics, are copied. If the modules differ in names or shapes,
-    it raises `SchemaError` and changes nothing.
+    This is Polyak averaging. Buffers, such as batch-norm statistics, are copied. Either module may
+    be wrapped by `torch.compile` or `DistributedDataParallel`.
+
+    Args:
+        target: The network that follows, usually made with `copy.deepcopy(source)`.
+        source: The network being trained.
+        tau: How far to move, from 0 (not at all) to 1 (a copy).
+
+    Raises:
+        SchemaError: The modules differ in names or shapes. Nothing is changed.
+        TypeError: `target` or `source` is not a `torch.nn.Module`.
+        ValueError: `tau` is not between 0 and 1.
+
+    Example:
+        >>> import copy, torch, shmreplay as sr
+        >>> network = torch.nn.Linear(4, 2)
+        >>> target = copy.deepcopy(network)
+        >>> sr.soft_update(target, network, tau=0.005)
     """
     tau = checks.number("tau", tau, 0, 1)
     torch = checks.optional_module("torch", "torch")
@@ -40,7 +56,16 @@ def soft_update(target: Module, source: Module, tau: float) -> None:
 
 
 def hard_update(target: Module, source: Module) -> None:
-    """Copy the parameters and buffers of `source` into `target`, in place."""
+    """Copy the parameters and buffers of `source` into `target`, in place.
+
+    Args:
+        target: The network that follows, usually made with `copy.deepcopy(source)`.
+        source: The network being trained.
+
+    Raises:
+        SchemaError: The modules differ in names or shapes. Nothing is changed.
+        TypeError: `target` or `source` is not a `torch.nn.Module`.
+    """
     soft_update(target, source, 1.0)
 
 

@@ -1,10 +1,9 @@
-"""Where each array of a module or dict lies in one version of shared weights, and the copies."""
+"""Where each array of a module or dict lies in one version of shared weights."""
 
 import math
 import sys
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +14,15 @@ from shmreplay.support.arrays import is_tensor
 ALIGNMENT = 64
 _KINDS = "bifc"  # Bool, integer, float and complex: a value may be cast to the right only.
 _NUMPY_DTYPES = {np.dtype(code).name for code in np.typecodes["All"] if code not in "SUVOMm"}
+
+
+class HasStateDict(Protocol):
+    """Such as a `torch.nn.Module`."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+Weights = HasStateDict | Mapping[str, Any]
 
 
 class Entry(NamedTuple):
@@ -41,7 +49,7 @@ class WeightLayout:
             self.nbytes += -(-entry.nbytes // ALIGNMENT) * ALIGNMENT
 
     @classmethod
-    def of(cls, source: Any) -> "WeightLayout":
+    def of(cls, source: Weights) -> "WeightLayout":
         return cls([_describe(key, value) for key, value in _state(source).items()])
 
     def to_json(self) -> dict[str, Any]:
@@ -59,7 +67,7 @@ class WeightLayout:
             ]
         )
 
-    def values_of(self, holder: Any, *, writable: bool) -> list[Any]:
+    def values_of(self, holder: Weights, *, writable: bool) -> list[Any]:
         """The arrays of a module or dict in this layout's order, all checked before any copy."""
         state = _state(holder)
         keys = {entry.key for entry in self.entries}
@@ -72,46 +80,6 @@ class WeightLayout:
         for entry, value in zip(self.entries, values, strict=True):
             _check_fit(entry, value, writable)
         return values
-
-
-class Version:
-    """Bytes seen as a layout's arrays, through NumPy or torch as each value needs."""
-
-    def __init__(self, layout: WeightLayout, memory: np.ndarray) -> None:
-        self.memory = memory
-        self._layout = layout
-
-    def read_from(self, values: list[Any]) -> None:
-        for index, value in enumerate(values):
-            if is_tensor(value):
-                self._tensors[index].copy_(value.detach())
-            else:
-                np.copyto(self._array(index), value, casting="unsafe")
-
-    def write_to(self, values: list[Any]) -> None:
-        for index, value in enumerate(values):
-            if is_tensor(value):
-                # Unlike no_grad, this also allows writing to tensors made in inference mode.
-                with sys.modules["torch"].inference_mode():
-                    value.copy_(self._tensors[index])
-            else:
-                np.copyto(value, self._array(index), casting="unsafe")
-
-    def _array(self, index: int) -> np.ndarray:
-        entry, raw = self._layout.entries[index], self.memory[self._layout.spans[index]]
-        if entry.dtype == "bfloat16":  # The upper half of a float32; this is a copy, for reading.
-            return (raw.view(np.uint16).astype(np.uint32) << 16).view("f4").reshape(entry.shape)
-        return raw.view(entry.dtype).reshape(entry.shape)
-
-    @cached_property
-    def _tensors(self) -> list[Any]:
-        torch = sys.modules["torch"]
-        with torch.inference_mode(False):  # These outlive the mode of the call that makes them.
-            memory = torch.from_numpy(self.memory)
-            return [
-                memory[span].view(getattr(torch, entry.dtype)).view(entry.shape)
-                for entry, span in zip(self._layout.entries, self._layout.spans, strict=True)
-            ]
 
 
 def _state(holder: Any) -> dict[str, Any]:

@@ -1,60 +1,153 @@
-"""A network's weights in shared memory, from one publisher to any number of pullers.
-
-The block holds the number of the newest whole version, and version v in slot `v % SLOTS`. The
-publisher fills the next slot and only then raises the number, so one that is killed or paused
-leaves the newest version alone. The slot of v is rewritten only once the number has reached
-`v + SLOTS - 1`: a copy that ends before that is whole.
-"""
+"""`SharedWeights`: a network's weights in shared memory, from one publisher to many pullers."""
 
 import os
-import threading
 import weakref
-from typing import Any
-
-import numpy as np
+from typing import Any, NoReturn
 
 from shmreplay.errors import ClosedError
-from shmreplay.kernels.words import fence, load_word, store_word
-from shmreplay.memory import header, names
 from shmreplay.memory.block import Block
-from shmreplay.weights.layout import ALIGNMENT, Version, WeightLayout
-
-KIND = "weights"
-SLOTS = 3
-_PUBLISHER_LOCK = names.FIRST_FREE_LOCK
+from shmreplay.memory.names import Directory
+from shmreplay.support import checks
+from shmreplay.support.turns import Turns
+from shmreplay.weights import slots
+from shmreplay.weights.exchange import KIND, Exchange
+from shmreplay.weights.layout import WeightLayout, Weights
 
 
 class SharedWeights:
     """Shares a torch module's state, or a dict of arrays, from one publisher.
 
-    Construction publishes the first version. It pickles as its name and closes like a buffer.
+    Construction publishes version 1. Pass the object to collectors in `args`, or `attach` to its
+    name from another program. A puller never gets a mix of two versions, even if the publisher is
+    killed halfway. The name lives until this object is closed or its process ends.
+
+    Args:
+        source: A torch module on any device, or a dict, nested or not, of arrays, tensors and
+            numbers. It fixes the keys, shapes and dtypes of every version.
+        name: What `attach` finds the weights by. By default a new one is made up.
+        directory: A folder on a local disk to keep the weights in, instead of `/dev/shm`.
+
+    Raises:
+        SchemaError: `source` holds something other than dense arrays of numbers.
+        FileExistsError: A buffer or weights that are in use have this name.
+        MemoryError: There is no room for three copies of the weights.
+
+    Example:
+        >>> import numpy as np, shmreplay as sr
+        >>> policy = {"w": np.zeros(2)}
+        >>> with sr.SharedWeights({"w": np.ones(2)}) as weights:
+        ...     weights.publish({"w": np.full(2, 5.0)})
+        ...     with sr.SharedWeights.attach(weights.name) as remote:
+        ...         print(remote.pull(policy), remote.version, policy["w"])
+        True 2 [5. 5.]
     """
 
-    _exchange: "_Exchange | None"
+    _state: "_ProcessState | None"
+    _at_collection: weakref.finalize | None = None
 
-    def __init__(self, source: Any) -> None:
-        layout = WeightLayout.of(source)
-
+    def __init__(
+        self, source: Weights, *, name: str | None = None, directory: Directory = None
+    ) -> None:
         def publish_first(block: Block) -> None:
-            _Exchange(block, layout).publish(source)
+            Exchange(block).publish(source)
 
-        self._open(Block.create(KIND, layout.to_json(), _body_bytes(layout), publish_first))
+        layout = WeightLayout.of(source)
+        settings, nbytes = layout.to_json(), slots.body_bytes(layout.nbytes)
+        block = Block.create(KIND, settings, nbytes, publish_first, name=name, directory=directory)
+        self._open(block, named=name is not None, follows=False)
+        self._version = 1
+        self._at_collection = weakref.finalize(self, block.release_name)
 
-    def publish(self, source: Any) -> None:
-        """Make the values of `source` the newest version. This never waits for a puller."""
-        self._live_exchange().publish(source)
+    @classmethod
+    def attach(
+        cls, name: str, *, directory: Directory = None, timeout: float | None = 0.0
+    ) -> "SharedWeights":
+        """Open the weights that another process created under `name`.
 
-    def pull(self, target: Any) -> bool:
+        The handle follows the name: once a restarted learner has created weights of that name,
+        `pull` gives those. Until then the last version of the old ones stays available.
+
+        Args:
+            name: The creator's `name`.
+            directory: The creator's `directory`.
+            timeout: Seconds to wait for the name to appear, or `None` to wait for ever.
+
+        Returns:
+            A handle that has pulled nothing yet.
+
+        Raises:
+            FileNotFoundError: No running process has created weights of this name.
+            FormatError: The name is a buffer's, or its file is damaged.
+            PermissionError: The file belongs to another user, or others can write to it.
+        """
+        block = Block.attach(KIND, name, directory, checks.seconds("timeout", timeout))
+        return cls.__new__(cls)._open(block, named=True, follows=True)
+
+    @property
+    def name(self) -> str:
+        """What `attach` finds these weights by."""
+        return self._name
+
+    @property
+    def version(self) -> int:
+        """The number of the version that this handle last published or pulled, or 0 if none.
+
+        Versions count from 1, and do so again when a restarted learner creates the weights anew.
+        """
+        return self._version
+
+    def publish(self, source: Weights) -> None:
+        """Make the values of `source` the newest version. This never waits for a puller.
+
+        Args:
+            source: A module or dict with the keys and shapes of the first version. Wrappers from
+                `torch.compile` and `DistributedDataParallel` do not matter.
+
+        Raises:
+            SchemaError: A key, shape or dtype does not fit. Nothing is published.
+            RuntimeError: Another handle is publishing at this moment, or the caller is a signal
+                handler that interrupted `publish`.
+            ClosedError: The handle is closed.
+        """
+        state = self._live_state()
+        if state.follows:
+            state.follow_name()
+        self._version = state.publishing.take(state.exchange.publish, _refuse_nested_call, source)
+
+    def pull(self, target: Weights) -> bool:
         """Copy the newest whole version into `target`, if it is new to this handle.
 
-        Returns whether it did.
+        Otherwise it copies nothing, and is cheap enough to call at every step.
+
+        Args:
+            target: A module, or a dict of writable arrays or tensors, with the keys and shapes
+                that were published. It is changed in place. Floats may differ in width.
+
+        Returns:
+            Whether a version was copied.
+
+        Raises:
+            SchemaError: A key, shape or dtype does not fit. `target` is unchanged.
+            RuntimeError: The caller is a signal handler that interrupted `pull`.
+            ClosedError: The handle is closed.
         """
-        return self._live_exchange().pull(target)
+        state = self._live_state()
+        if state.follows:
+            state.follow_name()
+        if state.exchange.has_nothing_for(target):
+            return False
+        return state.pulling.take(state.exchange.pull, _refuse_nested_call, target, self._note)
 
     def close(self) -> None:
-        """Let go of the handle. Closing the creating one also removes the name."""
-        self._exchange = None
-        self._release_name()
+        """Let go of the handle. Closing the creating one also removes the name.
+
+        Other handles keep working. Closing twice does no harm.
+        """
+        if state := self._state:
+            state.exchange.block.release_name()
+        if self._at_collection:
+            self._at_collection.detach()
+        self._state = None
 
     def __enter__(self) -> "SharedWeights":
         return self
@@ -63,90 +156,51 @@ class SharedWeights:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self._live_exchange().block.name,)
+        return _attach, (self._name, self._live_state().exchange.block.directory, self._named)
 
-    def _open(self, block: Block) -> None:
-        self._release_name = weakref.finalize(self, block.release_name)
-        try:
-            layout = WeightLayout.from_json(block.header.settings)
-        except (KeyError, TypeError, ValueError):
-            raise header.damaged(block.path, "its list of arrays cannot be parsed") from None
-        if _body_bytes(layout) != len(block.body):
-            raise header.damaged(block.path, "its size does not match its list of arrays")
-        self._exchange = _Exchange(block, layout)
+    def __repr__(self) -> str:
+        return f"<SharedWeights {self._name!r} at version {self._version}>"
 
-    def _live_exchange(self) -> "_Exchange":
-        handle = self._exchange
-        if handle is None:
+    def _open(self, block: Block, named: bool, follows: bool) -> "SharedWeights":
+        self._name, self._named, self._version = block.name, named, 0
+        self._state = _ProcessState(block, follows)
+        return self
+
+    def _note(self, version: int) -> None:
+        self._version = version
+
+    def _live_state(self) -> "_ProcessState":
+        state = self._state
+        if state is None:
             raise ClosedError("these SharedWeights are closed; use them before close()")
-        if handle.pid != os.getpid():  # A forked child has pulled nothing yet, and holds no lock.
-            handle = self._exchange = _Exchange(handle.block, handle.layout)
-        return handle
+        if state.pid != os.getpid():  # A forked child has pulled nothing yet, and holds no lock.
+            state = self._state = _ProcessState(state.exchange.block, follows=self._named)
+        return state
 
 
-def _attach(name: str) -> SharedWeights:
-    weights = SharedWeights.__new__(SharedWeights)
-    weights._open(Block.attach(KIND, name))
-    return weights
+class _ProcessState:
+    """What a handle has in one process."""
 
-
-def _body_bytes(layout: WeightLayout) -> int:
-    return ALIGNMENT + SLOTS * layout.nbytes
-
-
-class _Exchange:
-    """One process's view of the block, and what it has pulled."""
-
-    def __init__(self, block: Block, layout: WeightLayout) -> None:
-        self.block = block
-        self.layout = layout
+    def __init__(self, block: Block, follows: bool) -> None:
         self.pid = os.getpid()
-        self._newest = block.body[:8].view(np.int64)
-        slots = block.body[ALIGNMENT:].reshape(SLOTS, layout.nbytes)
-        self._slots = [Version(layout, slot) for slot in slots]
-        self._private = Version(layout, np.empty(layout.nbytes, np.uint8))
-        self._publishing = threading.Lock()
-        self._pulling = threading.Lock()
-        self._pulled = 0
-        self._checked_target: Any = None
+        self.exchange = Exchange(block)
+        self.publishing = Turns()
+        self.pulling = Turns()
+        self.follows = follows
 
-    def publish(self, source: Any) -> None:
-        values = self.layout.values_of(source, writable=False)
-        with self._publishing:
-            try:
-                if not self.block.locks.try_lock(_PUBLISHER_LOCK):
-                    raise RuntimeError(
-                        "another handle is in the middle of publishing these weights. "
-                        "Publish from one process only, such as rank 0."
-                    )
-                number = load_word.run(self._newest, 0) + 1
-                # Pairs with the fence in _copy_newest(): a puller that copied any byte written
-                # below also sees the number just loaded, and so discards its copy.
-                fence.run()
-                self._slots[number % SLOTS].read_from(values)
-                # Pairs with the first load in _copy_newest(): the number makes its slot visible.
-                store_word.run(self._newest, 0, number)
-            finally:
-                self.block.locks.unlock(_PUBLISHER_LOCK)
+    def follow_name(self) -> None:
+        if successor := self.exchange.successor():
+            self.exchange = successor
 
-    def pull(self, target: Any) -> bool:
-        with self._pulling:
-            is_new = load_word.run(self._newest, 0) != self._pulled
-            if is_new or target is not self._checked_target:
-                values = self.layout.values_of(target, writable=True)
-                self._checked_target = target
-            if is_new:
-                number = self._copy_newest()
-                self._private.write_to(values)
-                self._pulled = number
-            return is_new
 
-    def _copy_newest(self) -> int:
-        """Copy a whole version to private memory, so that a target never sees a torn one."""
-        while True:  # Only a publisher that makes progress causes another round.
-            number = load_word.run(self._newest, 0)
-            self._private.memory[:] = self._slots[number % SLOTS].memory
-            # Pairs with the fence in publish(). Without it the copy could end after the check.
-            fence.run()
-            if load_word.run(self._newest, 0) < number + SLOTS - 1:
-                return number
+def _attach(name: str, directory: Directory = None, named: bool = False) -> SharedWeights:
+    """A made-up name never comes back, so only a handle of a given one has to follow it."""
+    block = Block.attach(KIND, name, directory)
+    return SharedWeights.__new__(SharedWeights)._open(block, named, follows=named)
+
+
+def _refuse_nested_call() -> NoReturn:
+    raise RuntimeError(
+        "a signal handler called publish() or pull() of these SharedWeights while the same call "
+        "was in progress. Set a flag in the handler, and make the call from your loop."
+    )

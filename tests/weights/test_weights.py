@@ -1,33 +1,16 @@
 import copy
 import gc
-import os
 import pickle
-import signal
-import time
 
-import multiprocess
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from support.processes import Child
+from support.versions import arrays, version_in
 from torch import nn
 
 import shmreplay as sr
-from shmreplay.weights import layout as weight_layout
-
-PATIENCE = 60
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-
-
-def arrays(value, size=3):
-    return {"a": np.full(size, value, np.int64), "b": {"c": np.full((2, size), value, np.float64)}}
-
-
-def version_in(target):
-    """The one value that all of a whole version's numbers have."""
-    first = target["a"][0]
-    assert (target["a"] == first).all() and (target["b"]["c"] == first).all()
-    return first
 
 
 def network(seed):
@@ -40,21 +23,6 @@ def network(seed):
 
 def assert_same_state(found, expected):
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
-
-
-@pytest.fixture
-def fork():
-    started = []
-
-    def start(target):
-        started.append(multiprocess.get_context("fork").Process(target=target))
-        started[-1].start()
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.join(PATIENCE)
 
 
 def test_pull_copies_the_newest_version_once():
@@ -98,14 +66,6 @@ def test_a_modules_state_can_be_pulled_into_arrays_or_another_float_type(dtype):
 
     assert_same_state(module, source.float())
     assert_array_equal(plain["weight"], source.weight.detach())
-
-
-@pytest.mark.cuda
-def test_weights_go_from_and_to_a_gpu():
-    source, target = network(0).cuda(), network(1).cuda()
-    with sr.SharedWeights(source) as weights:
-        assert weights.pull(target)
-    assert_same_state(target, source)
 
 
 @pytest.mark.parametrize("wrap", [np.array, torch.tensor])
@@ -193,82 +153,6 @@ def test_closed_weights_refuse_every_call():
             call(arrays(0))
 
 
-def test_a_forked_child_pulls_afresh_and_its_close_removes_nothing(fork):
-    def pull_and_close():
-        assert weights.pull(arrays(0))
-        weights.close()
-
-    with sr.SharedWeights(arrays(1)) as weights:
-        weights.pull(arrays(0))
-        child = fork(pull_and_close)
-        child.join(PATIENCE)
-
-        assert child.exitcode == 0 and copy.copy(weights).pull(arrays(0))
-
-
-def test_a_copy_that_the_publisher_overtakes_is_made_again():
-    class Overtaken:
-        """Private memory whose first copy pauses halfway, while every slot is rewritten."""
-
-        def __setitem__(self, _, slot):
-            handle._private.memory = memory
-            memory[:64] = slot[:64]
-            for value in (2, 3, 4):
-                weights.publish(arrays(value))
-            memory[64:] = slot[64:]
-
-    target = arrays(0)
-    with sr.SharedWeights(arrays(1)) as weights:
-        handle = weights._exchange
-        memory, handle._private.memory = handle._private.memory, Overtaken()
-
-        assert weights.pull(target) and version_in(target) == 4
-
-
-def test_pulls_are_whole_while_a_publisher_runs_flat_out(fork):
-    def publish():
-        source = arrays(0, size)
-        while time.monotonic() < deadline:
-            source["a"] += 1
-            source["b"]["c"] += 1
-            weights.publish(source)
-
-    size, seen, deadline = 20_000, [-1], time.monotonic() + PATIENCE
-    target = arrays(0, size)
-    with sr.SharedWeights(target) as weights:
-        fork(publish)
-        enough = time.monotonic() + 1
-        while len(seen) < 50 or time.monotonic() < enough:
-            assert time.monotonic() < deadline
-            if weights.pull(target):
-                assert version_in(target) > seen[-1]
-                seen.append(target["a"][0])
-
-
-def test_a_publisher_paused_or_killed_halfway_blocks_and_spoils_nothing(fork):
-    def publish_half():
-        def stop_halfway(version, values):
-            read_from(version, values[:1])
-            os.kill(os.getpid(), signal.SIGSTOP)
-
-        read_from, weight_layout.Version.read_from = weight_layout.Version.read_from, stop_halfway
-        weights.publish(arrays(2))
-
-    target = arrays(0)
-    with sr.SharedWeights(arrays(1)) as weights:
-        publisher = fork(publish_half)
-        os.waitid(os.P_PID, publisher.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        assert weights.pull(target) and version_in(target) == 1
-        with pytest.raises(RuntimeError, match="one process only"):
-            weights.publish(arrays(3))
-
-        publisher.kill()
-        publisher.join(PATIENCE)
-        assert not weights.pull(target)
-        weights.publish(arrays(4))
-        assert weights.pull(target) and version_in(target) == 4
-
-
 class Compiled(nn.Module):
     """Holds a module as torch.compile does, which takes seconds to import."""
 
@@ -299,3 +183,28 @@ def test_wrappers_on_the_learners_side_do_not_matter(wrap):
 def test_a_modules_class_is_refused():
     with pytest.raises(sr.SchemaError, match=r"module or a dict.*class.*Linear"):
         sr.SharedWeights(nn.Linear)
+
+
+@pytest.mark.parametrize("source", [{}, {"none": np.zeros(0)}])
+def test_weights_without_any_bytes_still_have_versions(source):
+    with sr.SharedWeights(source) as weights:
+        weights.publish(source)
+        assert weights.pull(source) and weights.version == 2
+
+
+def test_weights_that_cannot_fit_are_refused_before_any_copy():
+    with pytest.raises(MemoryError, match="needs"):
+        sr.SharedWeights({"w": np.broadcast_to(0.0, 2**50)})
+
+
+def test_a_forked_child_pulls_afresh_and_its_close_removes_nothing():
+    def pull_and_close():
+        assert weights.pull(arrays(0))
+        weights.close()
+
+    with sr.SharedWeights(arrays(1)) as weights:
+        weights.pull(arrays(0))
+        with Child(pull_and_close) as child:
+            assert child.join() == 0
+
+        assert copy.copy(weights).pull(arrays(0))
