@@ -6,6 +6,7 @@ from shmreplay.buffer.mix import Mix
 from shmreplay.buffer.writer import Writer
 from shmreplay.collect.envs.recorder import Recorder
 from shmreplay.collect.envs.spaces import fields_for
+from shmreplay.collect.processes.collector import Collector
 from shmreplay.collect.processes.collectors import Collectors
 from shmreplay.errors import (
     ClosedError,
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "ClosedError",
+    "Collector",
     "CollectorError",
     "Collectors",
     "EmptyError",

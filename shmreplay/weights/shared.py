@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from shmreplay.errors import ClosedError
 from shmreplay.memory.block import Block
-from shmreplay.memory.names import Directory
+from shmreplay.memory.names import Directory, resolve
 from shmreplay.support import checks
 from shmreplay.support.turns import Turns
 from shmreplay.weights import slots
@@ -80,7 +80,7 @@ class SharedWeights:
             FormatError: The name is a buffer's, or its file is damaged.
             PermissionError: The file belongs to another user, or others can write to it.
         """
-        block = Block.attach(KIND, name, directory, checks.seconds("timeout", timeout))
+        block = _find(name, directory, checks.seconds("timeout", timeout))
         return cls.__new__(cls)._open(block, named=True, follows=True)
 
     @property
@@ -195,8 +195,19 @@ class _ProcessState:
 
 def _attach(name: str, directory: Directory = None, named: bool = False) -> SharedWeights:
     """A made-up name never comes back, so only a handle of a given one has to follow it."""
-    block = Block.attach(KIND, name, directory)
+    block = _find(name, directory, 0.0)
     return SharedWeights.__new__(SharedWeights)._open(block, named, follows=named)
+
+
+def _find(name: str, directory: Directory, timeout: float | None) -> Block:
+    try:
+        return Block.attach(KIND, name, directory, timeout)
+    except FileNotFoundError:  # Its advice is for buffers, which can persist.
+        raise FileNotFoundError(
+            f"no SharedWeights named {name!r} are in {resolve(directory)!r}. Their creator must be "
+            "running and have them open; attach(timeout=) waits for that. A pickle holds only "
+            "their name, so to keep the values, save the module or dict itself."
+        ) from None
 
 
 def _refuse_nested_call() -> NoReturn:

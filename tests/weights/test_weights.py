@@ -138,7 +138,7 @@ def test_letting_go_of_the_creator_removes_the_name_while_other_handles_work(let
         del weights
         gc.collect()
 
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match="save the module or dict itself"):
         pickle.loads(pickled)
     assert other.pull(target) and version_in(target) == 1
 
@@ -193,8 +193,9 @@ def test_weights_without_any_bytes_still_have_versions(source):
 
 
 def test_weights_that_cannot_fit_are_refused_before_any_copy():
-    with pytest.raises(MemoryError, match="needs"):
+    with pytest.raises(MemoryError, match="directory=") as caught:
         sr.SharedWeights({"w": np.broadcast_to(0.0, 2**50)})
+    assert "capacity" not in str(caught.value)
 
 
 def test_a_forked_child_pulls_afresh_and_its_close_removes_nothing():

@@ -1,56 +1,29 @@
 """What runs in a collector's process."""
 
+import ctypes
+import faulthandler
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
 import traceback
-import warnings
 from typing import Any
 
 import multiprocess
 
-from shmreplay.collect.processes import janitor
+from shmreplay.collect.processes import board, janitor, sigterm
+from shmreplay.collect.processes.collector import Collector
 from shmreplay.collect.processes.job import Job
-from shmreplay.collect.processes.mailbox import Mailbox
+from shmreplay.support import activity
 
-MAX_BACKLOG = 32 << 20
-_RETRY_AFTER = 0.01
-
-# What a collector tells its supervisor, each with a detail.
-STARTED = "started"
-FAILED = "failed"  # The traceback.
+# Real-time signals, since programs and schedulers have their own uses for the named ones.
+PRINT_STACK_AND_DIE = signal.SIGRTMIN + 9
+_PARENT_DIED = signal.SIGRTMIN + 10
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-class Collector:
-    """A collector's `index`, how many `restarts` it has had, and a `seed` of its own."""
-
-    def __init__(self, index: int, restarts: int, seed: int, reports: Mailbox) -> None:
-        self.index = index
-        self.restarts = restarts
-        self.seed = seed
-        self._reports = reports
-        self._warned = False
-
-    def report(self, /, **values: Any) -> None:
-        """Send a dict to the parent's `reports()`. This never blocks."""
-        if self._reports.backlog() < MAX_BACKLOG:
-            self._reports.post(pickle.dumps(values, pickle.HIGHEST_PROTOCOL))
-        elif not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"collector {self.index} has {MAX_BACKLOG >> 20} MiB of unread reports and drops "
-                "new ones. Call reports() more often in the parent, or report less.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-    def __repr__(self) -> str:
-        return f"Collector(index={self.index}, restarts={self.restarts}, seed={self.seed})"
+_RETRY_AFTER = 0.01
+_PR_SET_PDEATHSIG = 1
 
 
 class _Stop:
@@ -61,20 +34,34 @@ class _Stop:
         self.armed = True
 
     def install(self) -> None:
-        # Out of the terminal's group, Ctrl-C reaches the parent alone. SIGINT has been blocked
-        # since the process began, and ignoring it discards one that came in the meantime.
-        os.setpgid(0, 0)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        for number in _STOP_SIGNALS:
+        if _has_terminal():
+            # Only the foreground's group may read the terminal, as a debugger does. So stay in
+            # the parent's, and leave to the parent what the terminal sends to that group.
+            ignored = [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTTOU]
+        else:
+            os.setpgid(0, 0)  # So that a notebook's interrupt reaches the parent alone.
+            ignored = []
+        # SIGINT has been blocked since the process began. Ignoring it discards one that came.
+        for number in (signal.SIGINT, *ignored):
+            signal.signal(number, signal.SIG_IGN)
+        for number in {*_STOP_SIGNALS} - {*ignored}:
             signal.signal(number, self._handle)
+        signal.signal(janitor.WAKE_UP, lambda number, frame: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         os.register_at_fork(after_in_child=self._uninstall)
         self._show_unraisable, sys.unraisablehook = sys.unraisablehook, self._retry_if_swallowed
+        signal.signal(_PARENT_DIED, self._stop_as_orphan)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_PARENT_DIED))
 
     def _uninstall(self) -> None:
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL)
+
+    def _stop_as_orphan(self, number: int, frame: object) -> None:
+        """In case the janitor died too. A handler of the user's is not called a second time."""
+        if signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.raise_signal(signal.SIGTERM)
 
     def _retry_if_swallowed(self, unraisable: Any) -> None:
         """Python drops what is raised in a finalizer or a callback from C, as Numba makes them."""
@@ -94,30 +81,32 @@ class _Stop:
             raise self.exit
 
 
-def main(job: Job, collector: Collector, status: Mailbox, parent: tuple[int, int]) -> None:
+def main(job: Job, collector: Collector, shared: board.Board, parent: tuple[int, int]) -> None:
     """Run the job. `parent` is a pid and its start time."""
-
-    def tell(event: str, detail: Any = None) -> None:
-        status.post(pickle.dumps((event, detail)))
-
-    if janitor.start_time(parent[0]) != parent[1]:  # It died, perhaps before telling the janitor.
-        return
+    words = shared.words[collector.index]
+    words[board.STARTED] = True
+    activity.share(words[: activity.WORDS])
     janitor.mark_family(parent[1])
-    tell(STARTED)
+    # Its handler is C code, so it also works while native code holds the GIL.
+    faulthandler.register(PRINT_STACK_AND_DIE, file=2, all_threads=True, chain=True)
     stop = _Stop()
     try:
         try:
             stop.install()
-            job.run(collector)
+            if janitor.start_time(parent[0]) == parent[1]:  # Else nobody may be left to stop it.
+                job.run(collector)
         finally:
             stop.armed = False
     except BaseException as error:
         if stop.exit is None:
             if isinstance(error, SystemExit) and error.code in (None, 0):
                 return
-            tell(FAILED, traceback.format_exc())
+            if not (isinstance(error, SystemExit) and error.code == sigterm.EXIT_CODE):
+                name = f"collector {collector.index}"
+                shared.post_failure(f"{name} raised an exception:\n\n{traceback.format_exc()}")
+                error = SystemExit(1)
             _end_children()
-            sys.exit(1)
+            raise error from None
         # Native code may wrap the exit in another error. A clean-up that fails after being
         # interrupted at an arbitrary point is worth showing, but does not fail the run.
         if stop.exit not in (error, error.__cause__):
@@ -125,6 +114,14 @@ def main(job: Job, collector: Collector, status: Mailbox, parent: tuple[int, int
     if stop.exit:
         _end_children()
         raise stop.exit
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def _end_children() -> None:

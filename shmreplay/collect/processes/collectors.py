@@ -1,66 +1,92 @@
 """`Collectors`: processes that live for a `with` block, and whose failure ends it."""
 
-import contextlib
-import math
-import os
-import pickle
-import signal
 import sys
-import threading
-import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
-from multiprocess.util import Finalize
 
-from shmreplay.buffer.threads import warm_up_writing
-from shmreplay.collect.processes.job import Job
-from shmreplay.collect.processes.supervisor import Supervisor
-from shmreplay.errors import CollectorError
-from shmreplay.support import checks, waiting
+from shmreplay.memory.system import require_linux
+from shmreplay.support import checks, warning
 
-# Programs rarely use this signal, and one that comes after the handler has gone is ignored.
-_INTERRUPT = signal.SIGURG
-_REPEAT_AFTER = 1.0  # Seconds until an error that the block swallowed is raised again.
+MAX_COUNT = 4096
+_USE_WITH = "Collectors run only in a `with` block: write `with sr.Collectors(...) as collectors:`"
 
 
 class Collectors:
     """Runs `target(collector, *args)` in `count` processes for the length of a `with` block.
 
-    `collector` has `index`, `restarts`, `seed` and `report(**values)`. A killed collector is
-    restarted, up to `restarts` times each. After that, or on an exception in one, the block ends
-    with `CollectorError`. Leaving it raises `SystemExit` in the collectors, so that their
-    `finally` clauses run, and ends every process that they started.
+    A collector that is killed or stalls is restarted, with a warning. If one raises an exception
+    or has no restart left, the block ends with `CollectorError`. Leaving the block raises
+    `SystemExit` in the collectors, so that their `finally` clauses run, and ends every process
+    that they started.
+
+    Once this process has had SIGTERM, no collector is restarted. Unless the program has its own
+    handler, SIGTERM raises `SystemExit(143)` in the block, so that `finally` clauses run here too.
+
+    Args:
+        target: A function or lambda, whose first parameter is a `Collector`.
+        count: The number of processes, from 1 to 4,096.
+        args: The target's other arguments. Buffers, `SharedWeights` and the queues, events and
+            values of `multiprocessing` are shared. Others are copied at each start and restart.
+        restarts: How often each collector may be restarted.
+        start_method: As in `multiprocessing`. Except with `"fork"`, each collector imports the
+            main script, so the block must be under `if __name__ == "__main__":`.
+        seed: Makes each `collector.seed` the same in every run.
+        stall_timeout: A collector that for this many seconds neither writes, reports nor waits in
+            a `RateLimit` has its stack printed and is restarted. The clock starts at its first
+            write or report. By default a collector may take any time.
+
+    Raises:
+        TypeError: `target` cannot be called with `args`, or an argument cannot be sent.
+        ValueError: Another argument is out of its range.
+        CollectorError: In the block, when a collector fails for good.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> def collect(collector, buffer):
+        ...     buffer.add(reward=collector.index)
+        >>> with sr.ReplayBuffer(8, {"reward": sr.Field()}) as buffer:
+        ...     with sr.Collectors(collect, 2, args=(buffer,), start_method="fork") as collectors:
+        ...         collectors.join()
+        ...     len(buffer)
+        2
     """
+
+    _place: tuple[str, int] | None = None
 
     def __init__(
         self,
         target: Callable[..., object],
         count: int,
         *,
-        args: Sequence[Any] = (),
+        args: Sequence[object] = (),
         restarts: int = 3,
-        start_method: str = "spawn",
+        start_method: Literal["spawn", "forkserver", "fork"] = "spawn",
         seed: int | None = None,
+        stall_timeout: float | None = None,
     ) -> None:
+        require_linux()
+        # Only now, since they need Linux and bring dill, which changes `pickle` for everyone.
+        from shmreplay.collect.processes.job import Job
+        from shmreplay.collect.processes.run import Run
+        from shmreplay.collect.processes.supervisor import Options, Supervisor
+
         checks.choice("start_method", start_method, "spawn", "forkserver", "fork")
-        entropy = None if seed is None else checks.integer("seed", seed, 0)
-        self._supervisor = Supervisor(
-            Job(target, args),
-            checks.integer("count", count, 1),
+        stall_timeout = checks.seconds("stall_timeout", stall_timeout)
+        if stall_timeout == 0:
+            raise ValueError("stall_timeout must be above 0, or None for no limit")
+        options = Options(
+            checks.integer("count", count, 1, MAX_COUNT),
             checks.integer("restarts", restarts, 0),
             start_method,
-            int(np.random.SeedSequence(entropy).generate_state(1)[0]),
-            self._interrupt_main_thread,
+            int(np.random.SeedSequence(checks.seed(seed)).generate_state(1)[0]),
+            stall_timeout,
+            _place_of_caller(),
         )
-        self._owner: int | None = None
-        self._cleanup = contextlib.ExitStack()
-        self._next_interrupt = math.inf
-        self._raised_by_join = False
-        self._left = False
+        self._supervisor = Supervisor(Job(target, args), options)
+        self._run = Run(self._supervisor)
+        self._place = options.place
 
     @property
     def pids(self) -> list[int]:
@@ -68,93 +94,72 @@ class Collectors:
         return [worker.pid for worker in self._supervisor.workers]
 
     def reports(self) -> list[dict[str, Any]]:
-        """The dicts that collectors reported since the last call, oldest first."""
-        return [pickle.loads(message.body) for message in self._supervisor.collect_reports()]
+        """Take what collectors have reported since the last call. It also works after the block.
+
+        Returns:
+            One dict for each `collector.report(...)`, oldest first. One that cannot be unpickled
+            here is left out, with a warning.
+        """
+        if self._run.owner is None:
+            warning.warn(f"there are no reports before the start. {_USE_WITH}", RuntimeWarning)
+        return self._supervisor.inbox.reports()
+
+    def status(self) -> list[dict[str, Any]]:
+        """Say what each collector is doing. It also works after the block.
+
+        Returns:
+            A dict for each collector, ready for JSON: its `index`, `pid` and `restarts`, the `rows`
+            that it has added over all its restarts, the `idle_seconds` since it last wrote,
+            reported or waited in a `RateLimit`, and its `state`. That is `"running"`, `"finished"`
+            once its target has returned, or `"stopped"` if it is paused or has ended otherwise.
+
+        Raises:
+            RuntimeError: The `with` block has not begun.
+        """
+        self._require_start()
+        return [worker.status() for worker in self._supervisor.workers]
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait until every collector has returned, or raise `TimeoutError`."""
-        if self._owner is None:
-            raise RuntimeError("the collectors have not started; call join() in their `with` block")
+        """Wait until every collector has returned or, after SIGTERM, has ended.
 
-        def running() -> list[int]:
-            return [worker.index for worker in self._supervisor.workers if not worker.returned]
+        Args:
+            timeout: Seconds to wait, or `None` to wait for ever.
 
-        def finished() -> bool:
-            self._raise_failure()
-            return self._left or not running()
-
-        try:
-            if not waiting.poll(finished, checks.seconds("timeout", timeout)):
-                raise TimeoutError(f"collectors {running()} are still running after {timeout} s")
-        except CollectorError:
-            self._raised_by_join = self._supervisor.failure is not None
-            raise
+        Raises:
+            TimeoutError: Some are still running. They go on.
+            CollectorError: One raised an exception, or has no restart left.
+            RuntimeError: The `with` block has not begun.
+        """
+        self._require_start()
+        self._run.join(checks.seconds("timeout", timeout))
 
     def __enter__(self) -> "Collectors":
-        if self._owner is not None:
+        if self._run.owner is not None:
             raise RuntimeError("these Collectors have already been started; make new ones")
-        self._owner = os.getpid()
-        warm_up_writing()
-        with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(waiting.alarm(self._raise_failure))
-            if threading.current_thread() is threading.main_thread():
-                cleanup.enter_context(self._interruptible())
-            # This also runs at interpreter exit, which would otherwise wait for the collectors.
-            cleanup.callback(Finalize(None, self._supervisor.stop, exitpriority=0))
-            self._supervisor.start()
-            self._cleanup = cleanup.pop_all()
+        self._run.enter()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._owner != os.getpid():
-            return
-        self._left = True
-        self._cleanup.close()
-        # Native code turns an exception from a signal handler into a SystemError.
-        wrapped = isinstance(error, SystemError) and isinstance(error.__cause__, CollectorError)
-        if wrapped or (error is None and not self._raised_by_join):
-            self._raise_failure()
+        self._run.leave(error)
 
-    def _raise_failure(self) -> None:
-        if self._supervisor.failure:
-            raise CollectorError(self._supervisor.failure)
+    def __del__(self) -> None:
+        # Dropped in the very statement that made it, as if that alone started the processes.
+        if self._place and self._run.owner is None and self._place == _place_of_caller():
+            warning.warn(f"no collector was started. {_USE_WITH}", RuntimeWarning)
 
-    @contextlib.contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        """Let a failure raise in the main thread wherever that is, as Ctrl-C does."""
+    if not TYPE_CHECKING:  # Which would then accept any attribute.
 
-        def handle(number: int, frame: FrameType | None) -> None:
-            if callable(previous):  # Perhaps that of an enclosing block.
-                previous(number, frame)
-            self._raise_in_block(frame)
+        def __getattr__(self, name: str) -> NoReturn:
+            is_verb = name in ("start", "run", "stop", "close", "terminate", "shutdown")
+            hint = f". {_USE_WITH}" if is_verb else ""
+            raise AttributeError(f"'Collectors' object has no attribute {name!r}{hint}")
 
-        previous = signal.getsignal(_INTERRUPT)
-        signal.signal(_INTERRUPT, handle)
-        self._next_interrupt = 0.0
-        try:
-            yield
-        finally:
-            if signal.getsignal(_INTERRUPT) is handle:
-                signal.signal(_INTERRUPT, signal.SIG_DFL if previous is None else previous)
-
-    def _interrupt_main_thread(self) -> None:
-        if time.monotonic() >= self._next_interrupt and not self._raised_by_join:
-            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
-
-    def _raise_in_block(self, frame: FrameType | None) -> None:
-        if self._left or self._raised_by_join or not self._supervisor.failure:
-            return
-        # Raising inside a method of this class could skip the clean-up or lose reports.
-        if frame and any(outer.f_globals is globals() for outer, _ in traceback.walk_stack(frame)):
-            return
-        self._next_interrupt = time.monotonic() + _REPEAT_AFTER
-        if not _block_is_ending():
-            self._raise_failure()
+    def _require_start(self) -> None:
+        if self._run.owner is None:
+            raise RuntimeError(f"the collectors have not started. {_USE_WITH}")
 
 
-def _block_is_ending() -> bool:
-    """Whether this thread is in an `except` or `finally` clause that should be left to finish."""
-    error = sys.exc_info()[1]
-    while error and not isinstance(error, CollectorError | KeyboardInterrupt | SystemExit):
-        error = error.__context__
-    return error is not None
+def _place_of_caller() -> tuple[str, int]:
+    """The file and line that called the calling method."""
+    frame = sys._getframe(1).f_back or sys._getframe(1)
+    return frame.f_code.co_filename, frame.f_lineno

@@ -21,10 +21,15 @@ from collections.abc import Iterable, Iterator
 
 GRACE = 5.0  # Seconds for a collector's `finally` clauses.
 _LEFTOVER_GRACE = 1.0  # Seconds for the processes that a collector leaves behind.
+# Python does not handle a signal that came just before a sleep, or to another thread, until the
+# sleep ends. So this one follows it, which a process ignores unless it has a handler.
+WAKE_UP = signal.SIGURG
+_WAKE_UP_AFTER = 0.2
 _KILL_PATIENCE = 5.0  # A process inside a stuck driver does not die of SIGKILL.
 _WATCHING_TICK = 0.1
 _STOPPING_TICK = 0.01
-_RLIMIT_LOCKS = 10
+# Linux enforces neither. gVisor lets a process set only the second.
+_UNUSED_LIMITS = (10, resource.RLIMIT_RSS)  # The first is RLIMIT_LOCKS.
 _PID_BITS = 22
 
 
@@ -43,9 +48,13 @@ class Janitor:
     def watch(self, collector: int) -> None:
         self._order(str(collector))
 
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
     def stop(self) -> None:
         """End every watched process, and wait for that."""
         self._order("stop")
+        self._process.send_signal(signal.SIGCONT)
         with self._process:
             try:
                 self._process.wait(GRACE + 2 * _KILL_PATIENCE)
@@ -58,15 +67,25 @@ class Janitor:
             self._process.stdin.write(f"{line}\n".encode())
 
 
-def start_time(pid: int) -> int | None:
-    """What tells a process from a later one with its pid; `None` once it has died."""
+def _stat(pid: int) -> list[bytes]:
+    """The kernel's facts on a process from its state on, or none if it is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            state, *rest = file.read().rpartition(b")")[2].split()
-    except (OSError, ValueError):
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def start_time(pid: int) -> int | None:
+    """What tells a process from a later one with its pid; `None` once it has died."""
+    if not (facts := _stat(pid)):
         return None
-    threads, started = int(rest[16]), int(rest[18])
+    state, threads, started = facts[0], int(facts[17]), int(facts[19])
     return None if state in b"ZX" and threads <= 1 else started
+
+
+def is_paused(pid: int) -> bool:
+    return _stat(pid)[:1] in ([b"T"], [b"t"])
 
 
 def identity() -> tuple[int, int]:
@@ -79,19 +98,20 @@ def mark_family(parent_start: int) -> None:
 
     Unlike a parent or a process group, the mark stays with a daemon or an orphan.
     """
-    with contextlib.suppress(OSError, ValueError):
-        _, hard = resource.getrlimit(_RLIMIT_LOCKS)
-        resource.setrlimit(_RLIMIT_LOCKS, (_mark(parent_start, os.getpid()), hard))
+    for limit in _UNUSED_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            _, hard = resource.getrlimit(limit)
+            return resource.setrlimit(limit, (_mark(parent_start, os.getpid()), hard))
 
 
 def _mark(parent_start: int, collector: int) -> int:
-    return parent_start << _PID_BITS | collector
+    return 1 << 62 | parent_start << _PID_BITS | collector  # As a limit, it is as good as none.
 
 
 def _bearers(mark: int) -> Iterator[int]:
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):
-            if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark:
+            if any(resource.prlimit(pid, limit)[0] == mark for limit in _UNUSED_LIMITS):
                 yield pid
 
 
@@ -108,13 +128,14 @@ def descendants(pids: Iterable[int]) -> set[int]:
 
 
 class _Family:
-    """A collector's process group, every descendant seen so far, and whatever bears its mark."""
+    """A collector, any group that it leads, its descendants so far, and what bears its mark."""
 
     def __init__(self, collector: int, parent_start: int) -> None:
         self._collector = collector
         self._mark = _mark(parent_start, collector)
         self._members: dict[int, int] = {}
         self._deadline = math.inf
+        self._wake_up_at = math.inf
         self._orphaned = False
         self._adopt([collector])
 
@@ -133,18 +154,21 @@ class _Family:
         if self._collector not in self._members and not self._orphaned:
             self._orphaned = True
             self._deadline = min(self._deadline, now + _LEFTOVER_GRACE)
-            _send([-self._collector, *self._members], signal.SIGTERM, signal.SIGCONT)
+            send([-self._collector, *self._members], signal.SIGTERM, signal.SIGCONT)
         elif stopping and self._deadline == math.inf:
             # The collector alone, whose `finally` clauses may still need its children.
-            self._deadline = now + GRACE
-            _send([self._collector], signal.SIGTERM)
-            _send(self._members, signal.SIGCONT)
+            self._deadline, self._wake_up_at = now + GRACE, now + _WAKE_UP_AFTER
+            send([self._collector], signal.SIGTERM)
+            send(self._members, signal.SIGCONT)
+        elif now >= self._wake_up_at and not self._orphaned:
+            self._wake_up_at = math.inf
+            send([self._collector], WAKE_UP)
         if now >= self._deadline or not self._members:
-            _send([-self._collector, *self._members], signal.SIGKILL)
+            send([-self._collector, *self._members], signal.SIGKILL)
         return bool(self._members) and now < self._deadline + _KILL_PATIENCE
 
 
-def _send(pids: Iterable[int], *signals: int) -> None:
+def send(pids: Iterable[int], *signals: int) -> None:
     """Signal processes; a negative pid names a group."""
     for pid in pids:
         for number in signals:

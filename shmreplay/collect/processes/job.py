@@ -1,26 +1,18 @@
-"""How a collector's function and arguments reach its process."""
+"""A collector's function and arguments, and how they reach its process."""
 
-import ast
 import contextlib
 import inspect
-import io
-import multiprocessing.context
-import multiprocessing.reduction
-import os
 import queue
 import sys
 import threading
-import tokenize
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
 from typing import Any
 
-from multiprocess.context import get_spawning_popen
-from multiprocess.reduction import ForkingPickler
-
 from shmreplay.buffer import ReplayBuffer
-from shmreplay.collect.processes.mailbox import Mailbox
+from shmreplay.collect.processes import pickling
+from shmreplay.collect.processes.collector import Collector
+from shmreplay.collect.processes.memory_file import MemoryFile
 from shmreplay.weights import SharedWeights
 
 _FOR_THREADS = (threading.Event, queue.Queue, queue.SimpleQueue)
@@ -33,24 +25,18 @@ class Job:
         _check_call(target, args)
         self._target = target
         self._args = tuple(args)
-        self._parcel: Mailbox | None = None
+        self._parcel: MemoryFile | None = None
+        self._by_name: dict[str, bool] = {}
 
-    def run(self, collector: Any) -> None:
+    def run(self, collector: Collector) -> None:
         self._target(collector, *self._args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Not through the pipe that starts the child: a large write to it blocks the parent while
         # the child imports, and for ever if the child dies there.
-        pickled = io.BytesIO()
-        # The standard library's queues and locks pickle only while it thinks that it spawns.
-        multiprocessing.context.set_spawning_popen(get_spawning_popen())
-        try:
-            _Pickler(pickled).dump((self._target, self._args))
-        finally:
-            multiprocessing.context.set_spawning_popen(None)
-        self._parcel = Mailbox()
-        self._parcel.post(pickled.getvalue())
-        return _PackedJob, (self._parcel, _buffers_of_main())
+        self._parcel = MemoryFile()
+        self._parcel.append(pickling.dumps((self._target, self._args), self._by_name))
+        return _PackedJob, (self._parcel, set(_blocks_of_main().values()))
 
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
@@ -64,6 +50,37 @@ class Job:
             self._parcel = None
             if hidden:
                 main["__file__"] = hidden
+
+
+class _PackedJob:
+    """Unpickles as late as it can, so that a failure there is reported like any other."""
+
+    def __init__(self, parcel: MemoryFile, parents_blocks: set[str]) -> None:
+        self._parcel = parcel
+        self._parents_blocks = parents_blocks
+
+    def run(self, collector: Collector) -> None:
+        for variable, name in _blocks_of_main().items():
+            if name not in self._parents_blocks:
+                warnings.warn(
+                    f"this collector made its own {variable!r} when it imported the main script, "
+                    'and the parent does not see it. Create it under `if __name__ == "__main__":`, '
+                    "and pass it in args.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        target, args = pickling.loads(self._parcel.read(0, self._parcel.size()))
+        self._parcel.empty()
+        target(collector, *args)
+
+
+def _blocks_of_main() -> dict[str, str]:
+    """The names of the buffers and weights that are variables of the main script."""
+    return {
+        variable: value.name
+        for variable, value in list(vars(sys.modules["__main__"]).items())
+        if issubclass(type(value), ReplayBuffer | SharedWeights)
+    }
 
 
 def _check_call(target: Callable[..., object], args: Sequence[Any]) -> None:
@@ -92,74 +109,3 @@ def _check_call(target: Callable[..., object], args: Sequence[Any]) -> None:
                 f"args[{index}] is a {type(value).__name__} for threads, of which each collector "
                 'would get a copy. Make one with multiprocessing.get_context("spawn").'
             )
-
-
-class _PackedJob:
-    """Unpickles as late as it can, so that a failure there is reported like any other."""
-
-    def __init__(self, parcel: Mailbox, parents_buffers: set[str]) -> None:
-        self._parcel = parcel
-        self._parents_buffers = parents_buffers
-
-    def run(self, collector: Any) -> None:
-        _warn_of_own_blocks(self._parents_buffers)
-        target, args = ForkingPickler.loads(self._parcel.collect()[0].body)
-        target(collector, *args)
-
-
-class _Pickler(ForkingPickler):
-    """Sends what the child will define itself by name, and other code with the globals it uses."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, recurse=True)
-        self._importable = _names_defined_on_import()
-        # Not torch's reducers, with which a collector would share the learner's own tensors.
-        standard = multiprocessing.reduction.ForkingPickler(io.BytesIO()).dispatch_table
-        self.dispatch_table |= {
-            kind: reduce
-            for kind, reduce in standard.items()
-            if getattr(reduce, "__module__", "").startswith("multiprocessing.")
-        }
-
-    def reducer_override(self, value: Any) -> Any:
-        is_code = isinstance(value, FunctionType | type) and value.__module__ == "__main__"
-        name = value.__qualname__ if is_code else None
-        if name in self._importable and getattr(sys.modules["__main__"], name, None) is value:
-            return _from_main, (name,)
-        return NotImplemented
-
-
-def _buffers_of_main() -> set[str]:
-    values = list(vars(sys.modules["__main__"]).values())
-    return {value.name for value in values if issubclass(type(value), ReplayBuffer)}
-
-
-def _warn_of_own_blocks(parents_buffers: set[str]) -> None:
-    """Importing the main script may have made blocks that look like the parent's, and are not."""
-    for name, value in list(vars(sys.modules["__main__"]).items()):
-        is_own_buffer = issubclass(type(value), ReplayBuffer) and value.name not in parents_buffers
-        if is_own_buffer or issubclass(type(value), SharedWeights):
-            warnings.warn(
-                f"this collector made its own {name!r} when it imported the main script, and the "
-                'parent does not see it. Create it under `if __name__ == "__main__":`, and pass '
-                "it in args.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-
-
-def _from_main(name: str) -> Any:
-    return getattr(sys.modules["__main__"], name)
-
-
-def _names_defined_on_import() -> set[str]:
-    """The functions and classes of the main script that stand outside any `if`."""
-    path = getattr(sys.modules["__main__"], "__file__", None)
-    if path is None or os.path.basename(path) == "__main__.py":  # The child imports neither.
-        return set()
-    try:
-        with tokenize.open(path) as file:
-            statements = ast.parse(file.read()).body
-    except (OSError, SyntaxError, ValueError):
-        return set()
-    return {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}

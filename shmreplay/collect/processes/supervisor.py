@@ -4,23 +4,29 @@ It does all of that itself because Python raises Ctrl-C only in the main thread,
 can be interrupted halfway.
 """
 
-import pickle
-import signal
 import threading
+import time
 import traceback
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import NamedTuple
 
 import multiprocess
-from multiprocess import resource_tracker
 
-from shmreplay.collect.processes import child, janitor
+from shmreplay.collect.processes.board import Board
+from shmreplay.collect.processes.collector import Collector
+from shmreplay.collect.processes.janitor import Janitor
 from shmreplay.collect.processes.job import Job
-from shmreplay.collect.processes.mailbox import Mailbox, Message
+from shmreplay.collect.processes.mailbox import Inbox
+from shmreplay.collect.processes.sigterm import watch as sigterm
+from shmreplay.collect.processes.worker import Worker, fate
 
 _TICK = 0.02
+_LONGEST_TICK = 0.25  # After a longer gap, the whole job may have been suspended.
 _REAP_PATIENCE = 5.0
+# A scheduler signals a job's processes one by one, so the parent's SIGTERM may come this late.
+SIGTERM_PATIENCE = 2.0
 
 # Seeds fit an int32, as ALE needs, even after a vector env has added an env's index.
 _SEEDS = 2**31 - 2**20
@@ -28,61 +34,35 @@ _SEEDS = 2**31 - 2**20
 _SEED_STEP = int(_SEEDS * (5**0.5 - 1) / 2) | 1
 
 
-class _Worker:
-    """One process in the life of a collector."""
-
-    def __init__(self, context: Any, job: Job, index: int, restarts: int, seed: int) -> None:
-        self.index = index
-        self.restarts = restarts
-        self.reports = Mailbox()
-        self.status = Mailbox()
-        self.started = False
-        self.returned = False
-        collector = child.Collector(index, restarts, seed, self.reports)
-        self.process = context.Process(
-            target=child.main,
-            args=(job, collector, self.status, janitor.identity()),
-            name=f"collector-{index}",
-            daemon=False,  # A daemon may not have children.
-        )
-        if context.get_start_method() != "fork":
-            resource_tracker.ensure_running()  # Starting it later would unblock the signal.
-        # The child inherits the mask, so Ctrl-C cannot raise in it while it imports.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        with job.sending():
-            self.process.start()
-        self.pid: int = self.process.pid
+class Options(NamedTuple):
+    size: int  # How many collectors.
+    restarts: int
+    start_method: str
+    first_seed: int
+    stall_timeout: float | None
+    place: tuple[str, int]  # The user's file and line, for warnings.
 
 
 class Supervisor:
-    """`failure` says what went wrong first; from then on `on_failure` is called every tick."""
+    """`failure` says what went wrong first, and `terminated` that the parent has had SIGTERM."""
 
-    def __init__(
-        self,
-        job: Job,
-        count: int,
-        restarts: int,
-        start_method: str,
-        first_seed: int,
-        on_failure: Callable[[], None],
-    ) -> None:
+    def __init__(self, job: Job, options: Options) -> None:
         self.failure: str | None = None
-        self.workers: list[_Worker] = []
+        self.terminated = False
+        self.workers: list[Worker] = []
+        self.inbox = Inbox()
         self._job = job
-        self._count = count
-        self._restarts = restarts
-        self._context = multiprocess.get_context(start_method)
-        self._first_seed = first_seed
-        self._on_failure = on_failure
-        self._reports_of_the_dead: list[Message] = []
-        self._reading_reports = threading.Lock()
+        self._options = options
+        self._context = multiprocess.get_context(options.start_method)
+        self._janitor: Janitor | None = None
         self._launched: Future[None] = Future()
         self._stopping = threading.Event()
         self._stopped = threading.Event()
 
-    def start(self) -> None:
+    def start(self, on_tick: Callable[[], None]) -> None:
         """Start every collector, or raise what prevented it. Either way, `stop` must follow."""
-        threading.Thread(target=self._run, name="shmreplay-collectors", daemon=True).start()
+        name = "shmreplay-collectors"
+        threading.Thread(target=self._run, args=(on_tick,), name=name, daemon=True).start()
         self._launched.result()
 
     def stop(self) -> None:
@@ -97,94 +77,131 @@ class Supervisor:
             self._stopped.wait(_REAP_PATIENCE)
             raise
 
-    def collect_reports(self) -> list[Message]:
-        with self._reading_reports:
-            messages, self._reports_of_the_dead = self._reports_of_the_dead, []
-            for worker in self.workers:
-                messages += worker.reports.collect()
-        return sorted(messages, key=lambda message: message.posted)
-
-    def _run(self) -> None:
+    def _run(self, on_tick: Callable[[], None]) -> None:
         if not self._launched.set_running_or_notify_cancel():
             return
         try:
-            self._janitor = janitor.Janitor()
-            try:
-                while len(self.workers) < self._count and not self._stopping.is_set():
-                    self.workers.append(self._launch(len(self.workers), 0))
-                self._launched.set_result(None)
-                self._watch()
-            finally:
-                self._end_workers()
+            self._board = Board(self._options.size)
+            self._janitor = Janitor()
+            while len(self.workers) < self._options.size and not self._stopping.is_set():
+                self.workers.append(self._launch(len(self.workers), 0))
         except BaseException as error:
-            if self._launched.done():
-                raise
             self._launched.set_exception(error)
-        finally:
-            self._stopped.set()
+        else:
+            self._launched.set_result(None)
+            self._looked_at = time.monotonic()
+            while not self._stopping.wait(_TICK):
+                self._guard(self._look)
+                self._guard(on_tick)
+        self._guard(self._end_workers)
+        self._stopped.set()
 
-    def _launch(self, index: int, restarts: int) -> _Worker:
-        seed = (self._first_seed + (restarts * self._count + index) * _SEED_STEP) % _SEEDS
-        worker = _Worker(self._context, self._job, index, restarts, seed)
+    def _guard(self, step: Callable[[], None]) -> None:
+        """Hand an error of this thread to the user, and live on to end the collectors."""
+        try:
+            step()
+        except BaseException:
+            self._fail(f"the collectors could not be supervised:\n\n{traceback.format_exc()}")
+
+    def _fail(self, failure: str | None) -> None:
+        self.failure = self.failure or failure
+
+    def _warn(self, message: str) -> None:
+        # This thread's stack has no line of the user's to point at.
+        warnings.warn_explicit(message, RuntimeWarning, *self._options.place)
+
+    def _launch(self, index: int, restarts: int) -> Worker:
+        options = self._options
+        seed = (options.first_seed + (restarts * options.size + index) * _SEED_STEP) % _SEEDS
+        collector = Collector(index, restarts, seed, self.inbox.new_mailbox(self._board, index))
+        worker = Worker(self._context, self._job, collector, self._board)
+        assert self._janitor is not None
         self._janitor.watch(worker.pid)
         return worker
 
-    def _watch(self) -> None:
-        while not self._stopping.wait(_TICK):
-            for worker in self.workers:
-                if not (self.failure or worker.returned):
-                    self._check(worker)
-            if self.failure:
-                self._on_failure()
+    def _look(self) -> None:
+        before, self._looked_at = self._looked_at, time.monotonic()
+        self.terminated |= sigterm.poll()
+        self._keep_janitor()
+        for worker in self.workers:
+            worker.look(unwatched=max(0.0, self._looked_at - before - _LONGEST_TICK))
+        # After their ends are known, so that all they said before is read.
+        self._fail(self._board.first_failure())
+        for worker in self.workers:
+            if not (self.failure or worker.given_up or self._stopping.is_set()):
+                self._act_on(worker)
 
-    def _check(self, worker: _Worker) -> None:
-        code = worker.process.exitcode  # First, so that all it said before its end is read below.
-        self._read_status(worker)
-        if code is None or self.failure:
+    def _act_on(self, worker: Worker) -> None:
+        options, name = self._options, f"collector {worker.index}"
+        if worker.exit_code is None:
+            if options.stall_timeout and not self.terminated:
+                worker.end_if_stalled(options.stall_timeout)
             return
-        name = f"collector {worker.index}"
-        if code == 0:
-            worker.returned = True
-        elif code > 0 and not worker.started:
-            self.failure = (
-                f"{name} exited with code {code} while it was starting; its error is on stderr. "
-                "Each collector imports the main script, so the code that starts them must be "
-                'under `if __name__ == "__main__":`.'
+        self.terminated |= sigterm.poll()  # Restarting the previous one took time.
+        if worker.exit_code == 0 or (self.terminated and worker.may_have_had_sigterm):
+            worker.given_up = True
+            return
+        if worker.may_have_had_sigterm and time.monotonic() - worker.ended_at < SIGTERM_PATIENCE:
+            return
+        cause = f"{name} {fate(worker.exit_code)}"
+        if worker.stalled_at is not None:
+            cause = (
+                f"{name} stalled (no row, report or wait for stall_timeout="
+                f"{options.stall_timeout:g} s; its stack is on stderr)"
             )
-        elif worker.restarts == self._restarts:
-            self.failure = f"{name} {_fate(code)} and has used up restarts={self._restarts}"
+        if self.terminated:
+            worker.given_up = True
+            self._warn(f"{cause} and is not restarted, since this process has had SIGTERM")
+        elif worker.exit_code > 0 and not worker.started:
+            self._fail(
+                f"{name} exited with code {worker.exit_code} while it was starting; its error is "
+                "on stderr. Each collector imports the main script, so the code that starts them "
+                'must be under `if __name__ == "__main__":`.'
+            )
+        elif worker.restarts == options.restarts:
+            self._fail(f"{cause} and has used up restarts={options.restarts}")
         else:
-            try:
-                self._restart(worker)
-            except Exception:
-                cause = traceback.format_exc()
-                self.failure = f"{name} {_fate(code)} and could not be restarted:\n\n{cause}"
+            self._restart(worker, cause)
 
-    def _restart(self, dead: _Worker) -> None:
-        successor = self._launch(dead.index, dead.restarts + 1)
-        with self._reading_reports:
-            self._reports_of_the_dead += dead.reports.collect()
-            self.workers[dead.index] = successor
+    def _restart(self, dead: Worker, cause: str) -> None:
+        restarts = dead.restarts + 1
+        try:
+            self._warn(
+                f"{cause} and is restarted ({restarts} of restarts={self._options.restarts})"
+            )
+            self.workers[dead.index] = self._launch(dead.index, restarts)
+        except Exception:
+            self._fail(f"{cause} and could not be restarted:\n\n{traceback.format_exc()}")
 
-    def _read_status(self, worker: _Worker) -> None:
-        for message in worker.status.collect():
-            event, detail = pickle.loads(message.body)
-            if event == child.STARTED:
-                worker.started = True
-            elif not self.failure:
-                self.failure = f"collector {worker.index} raised an exception:\n\n{detail}"
+    def _keep_janitor(self) -> bool:
+        """Replace it if it was killed, and return whether it was."""
+        assert self._janitor is not None
+        code = self._janitor.exit_code()
+        if not code:
+            return False
+        role = "the process that ends the collectors if their parent dies"
+        if code > 0:
+            self._fail(f"{role} {fate(code)}; its error is on stderr")
+            return False
+        self._janitor.stop()
+        self._janitor = Janitor()
+        for worker in self.workers:
+            if worker.exit_code is None:
+                self._janitor.watch(worker.pid)
+        if not (self.terminated or self._stopping.is_set()):
+            self._warn(f"{role} {fate(code)} and is replaced")
+        return True
 
     def _end_workers(self) -> None:
-        self._janitor.stop()
-        for worker in self.workers:
-            worker.process.kill()  # In case the janitor itself was killed.
-            worker.process.join(_REAP_PATIENCE)
-            self._read_status(worker)
-
-
-def _fate(code: int) -> str:
-    if code > 0:
-        return f"died with exit code {code}"
-    if code == -signal.SIGKILL:
-        return "was killed by SIGKILL (perhaps for lack of memory)"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        if self._janitor is None:
+            return
+        try:
+            self._janitor.stop()
+            if self._keep_janitor():
+                self._janitor.stop()
+        finally:
+            for worker in self.workers:
+                worker.process.kill()  # In case no janitor lived to do it.
+                worker.process.join(_REAP_PATIENCE)
+                worker.look(unwatched=0.0)
+            self._fail(self._board.first_failure())

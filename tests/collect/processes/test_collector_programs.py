@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import collector_jobs as jobs
 from support.collector_jobs import is_running
-from support.processes import PATIENCE, wait_until
+from support.processes import PATIENCE, Child, wait_until
 
 import shmreplay as sr
-from shmreplay.collect.processes import janitor
 from shmreplay.memory import names
 
 FAMILY = """
@@ -92,6 +92,7 @@ import shmreplay as sr
 
 buffer, weights = sr.ReplayBuffer(8, {"x": sr.Field()}), sr.SharedWeights({"w": 1.0})
 attached = sr.ReplayBuffer.attach(os.environ.setdefault("BUFFER", buffer.name))
+followed = sr.SharedWeights.attach(os.environ.setdefault("WEIGHTS", weights.name))
 
 def collect(collector):
     buffer.add(x=1)
@@ -99,6 +100,79 @@ def collect(collector):
 if __name__ == "__main__":
     with buffer, weights, sr.Collectors(collect, 1) as collectors:
         collectors.join(90)
+"""
+
+GUARDED = """
+import os
+import shmreplay as sr
+
+HOME, STEPS = os.getpid(), (step for step in range(3))  # No generator can be pickled.
+scale = 1
+
+class Policy:
+    pass
+
+def is_at_home():
+    return os.getpid() == HOME and next(STEPS) == 0
+
+def redefined():
+    return "old"
+
+if __name__ == "__main__":
+    scale = 3
+
+    class Greedy(Policy):
+        pass
+
+    def redefined():
+        return "new"
+
+    def collect(collector, policy):
+        kinds = isinstance(policy, Policy), isinstance(policy, Greedy)
+        print(is_at_home(), scale, kinds, redefined())
+
+    with sr.Collectors(collect, 1, args=(Greedy(),)) as collectors:
+        collectors.join(90)
+"""
+
+OWN_MODULES = """
+import sys
+import shmreplay as sr
+import project.envs.maze
+from project import settings
+
+assert not {"dill", "multiprocess"} & set(sys.modules)
+loaded = [name.rpartition(".")[2] for name in sys.modules if ".collect.processes." in name]
+assert loaded == ["collector", "collectors"]  # The others need Linux.
+
+def is_even(n):
+    return n == 0 or is_odd(n - 1)
+
+def is_odd(n):
+    return n > 0 and is_even(n - 1)
+
+def collect(collector):
+    class Env:
+        name = project.envs.maze.NAME
+
+    print(type(collector) is sr.Collector, Env.name, settings.FORMAT.size, is_odd(7))
+
+with sr.Collectors(collect, 1) as collectors:
+    collectors.join(90)
+"""
+
+OWN_PROGRAM = """
+import time
+import numpy as np
+import shmreplay as sr
+
+buffer = sr.ReplayBuffer.attach("rows", directory=".", timeout=90)
+weights = sr.SharedWeights.attach("policy", directory=".", timeout=90)
+policy = {"w": np.zeros(())}
+while policy["w"] < 3:
+    if weights.pull(policy):
+        buffer.add(x=policy["w"], version=weights.version)
+    time.sleep(0.002)
 """
 
 
@@ -143,7 +217,7 @@ def family_of(program):
     assert select.select([program.stdout], [], [], PATIENCE)[0]
     reported = json.loads(program.stdout.readline())
     assert len(blocks_of(program)) == 2
-    return {*reported, *janitor.descendants([program.pid])}
+    return {*reported, *jobs.descendants([program.pid])}
 
 
 def test_ctrl_c_leaves_no_process_and_no_block(start, tmp_path):
@@ -206,3 +280,50 @@ def test_a_collector_warns_of_blocks_that_it_made_by_importing_the_script(start)
 
 def test_the_collectors_side_imports_neither_torch_nor_gymnasium(start):
     assert start(LIGHT).communicate(timeout=PATIENCE) == ("[5.] [{'modules': []}] []\n", "")
+
+
+def test_code_under_the_guard_travels_and_code_outside_it_keeps_the_collectors_globals(start):
+    assert start(GUARDED).communicate(timeout=PATIENCE) == ("True 3 (True, True) new\n", "")
+
+
+def test_a_notebooks_modules_are_imported_by_name_and_dill_only_when_needed(start, tmp_path):
+    (tmp_path / "project" / "envs").mkdir(parents=True)
+    (tmp_path / "project" / "envs" / "maze.py").write_text("NAME = 'maze'")
+    (tmp_path / "project" / "settings.py").write_text("import struct\nFORMAT = struct.Struct('q')")
+
+    assert start(OWN_MODULES, "command").communicate(timeout=PATIENCE) == ("True maze 8 True\n", "")
+
+
+def test_sigterm_to_the_group_ends_a_program_with_143_and_leaves_nothing(start, tmp_path):
+    program = start(FAMILY)
+    family = family_of(program)
+
+    os.killpg(program.pid, signal.SIGTERM)
+    _, errors = program.communicate(timeout=PATIENCE)
+
+    assert (program.returncode, errors) == (143, "")
+    assert (tmp_path / "finally-0").exists() and not blocks_of(program)
+    wait_until(lambda: not any(map(is_running, family)))
+
+
+def test_a_collector_that_is_its_own_program_gets_a_restarted_learners_weights(start, tmp_path):
+    def first_learner():
+        fields = {"x": sr.Field(), "version": sr.Field()}
+        buffer = sr.ReplayBuffer(8, fields, name="rows", directory=tmp_path, persist=True)
+        weights = sr.SharedWeights({"w": 1.0}, name="policy", directory=tmp_path)
+        buffer.wait(1, PATIENCE)
+        weights.publish({"w": 2.0})
+        buffer.wait(2, PATIENCE)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    collector = start(OWN_PROGRAM)
+    with Child(first_learner) as learner:
+        assert learner.join() == -signal.SIGKILL
+
+    with (
+        sr.ReplayBuffer.attach("rows", directory=tmp_path) as buffer,
+        sr.SharedWeights({"w": 3.0}, name="policy", directory=tmp_path),
+    ):
+        assert collector.communicate(timeout=PATIENCE) == ("", "")
+        rows = buffer.latest()
+        assert rows["x"].tolist() == [1, 2, 3] and rows["version"].tolist() == [1, 2, 1]

@@ -1,113 +1,32 @@
-"""Most tests fork, which is quick; those about sending the target to a process spawn."""
+"""Restarts, failures and the end of the block. Most tests fork, which is quick."""
 
 import contextlib
 import gc
 import itertools
-import multiprocessing
 import os
-import queue
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial, wraps
+from functools import partial
 
-import multiprocess
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv
 from support import collector_jobs as jobs
-from support.collector_jobs import is_running, next_reports
+from support.collector_jobs import forked, is_running, next_reports
 from support.processes import PATIENCE, wait_until
 from support.scripted_envs import Counter
 
 import shmreplay as sr
-from shmreplay.collect.processes import child, janitor
 
-forked = partial(sr.Collectors, start_method="fork")
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(*jobs.EXPECTED_WARNINGS)
 
 
 @pytest.fixture
 def buffer(make_buffer):
     return make_buffer(64, {"x": sr.Field()})
-
-
-@pytest.mark.parametrize("start_method", ["spawn", "forkserver", "fork"])
-def test_a_lambda_runs_in_each_process_with_its_closure_and_arguments(buffer, start_method):
-    offset = 10
-    with sr.Collectors(
-        lambda me, rows: (rows.add(x=offset + np.int64(me.index)), me.report(pid=os.getpid())),
-        2,
-        args=(buffer,),
-        start_method=start_method,
-    ) as collectors:
-        collectors.join(PATIENCE)
-
-    assert sorted(buffer.latest()["x"]) == [10, 11]
-    assert {report["pid"] for report in collectors.reports()} == set(collectors.pids)
-    assert len({os.getpid(), *collectors.pids}) == 3
-
-
-def test_queues_events_and_values_of_either_library_can_be_arguments():
-    def answer(collector, *groups):
-        for event, answers, value in groups:
-            value.value = event.wait(PATIENCE)
-            answers.put("done")
-
-    contexts = [library.get_context("spawn") for library in (multiprocessing, multiprocess)]
-    groups = [(each.Event(), each.Queue(), each.Value("i")) for each in contexts]
-    with sr.Collectors(answer, 1, args=groups):
-        for event, answers, value in groups:
-            event.set()
-            assert answers.get(timeout=PATIENCE) == "done" and value.value == 1
-
-
-def test_a_tensor_argument_is_sent_as_a_copy():
-    tensor = pytest.importorskip("torch").ones(2)
-
-    with sr.Collectors(print, 1, args=(tensor,)):
-        assert not tensor.is_shared()
-
-
-def test_reports_come_once_and_in_order_however_many_wait():
-    def chatter(collector):
-        for number in range(2000):  # Far more than a pipe holds.
-            collector.report(index=collector.index, number=number, padding=bytes(1000))
-
-    with forked(chatter, 2) as collectors:
-        collectors.join(PATIENCE)
-        reports = collectors.reports()
-        assert collectors.reports() == []
-
-    for index in range(2):
-        assert [each["number"] for each in reports if each["index"] == index] == [*range(2000)]
-
-
-def test_reports_read_while_they_are_written_are_whole():
-    def chatter(collector):
-        for number in range(3000):
-            collector.report(values=np.full(number % 700, number))
-
-    with forked(chatter, 1) as collectors:
-        reports = next_reports(collectors, 3000)
-
-    for number, report in enumerate(reports):
-        assert report["values"].tolist() == [number] * (number % 700)
-
-
-def test_reports_that_nobody_reads_take_bounded_memory(monkeypatch):
-    def flood(collector):
-        with pytest.warns(RuntimeWarning, match="unread reports"):
-            for _ in range(100):
-                collector.report(padding=bytes(2**16))
-
-    monkeypatch.setattr(child, "MAX_BACKLOG", 2**20)
-    with forked(flood, 1) as collectors:
-        collectors.join(PATIENCE)
-
-    assert 8 <= len(collectors.reports()) <= 17
 
 
 def test_a_killed_collector_is_restarted_and_the_others_go_on():
@@ -232,7 +151,7 @@ def test_the_parents_own_clean_up_is_not_interrupted():
 def test_the_parents_own_error_passes_through_and_nothing_is_left_behind():
     def leftovers():
         descriptors = len(os.listdir("/proc/self/fd"))
-        return descriptors, signal.getsignal(signal.SIGURG), janitor.descendants([os.getpid()])
+        return descriptors, signal.getsignal(signal.SIGURG), jobs.descendants([os.getpid()])
 
     def run():
         with pytest.raises(KeyError), forked(jobs.idle, 2) as collectors:
@@ -302,7 +221,7 @@ def test_a_collector_may_step_an_async_env_and_gets_each_published_policy(make_b
         assert set(buffer.sample(32)["action"]) == {1}
         weights.publish({"action": [2, 2]})
         wait_until(lambda: set(buffer.sample(32)["action"]) == {2})
-        workers = janitor.descendants(collectors.pids)
+        workers = jobs.descendants(collectors.pids)
 
     assert len(workers) == 2 and not any(map(is_running, workers))
 
@@ -349,75 +268,3 @@ def test_a_collector_that_will_not_stop_is_killed():
         next_reports(collectors, 1)
 
     assert not is_running(collectors.pids[0])
-
-
-def test_an_argument_that_cannot_be_sent_raises_at_the_start(buffer):
-    writer = buffer.writer(1, autoreset=None)
-    collectors = sr.Collectors(print, 2, args=(writer,))
-
-    with pytest.raises(TypeError, match="Writer cannot be pickled"), collectors:
-        pass
-    assert collectors.pids == []
-
-
-@pytest.mark.parametrize(
-    ("options", "error"),
-    [
-        ({"target": "collect"}, TypeError),
-        ({"args": np.zeros(2)}, TypeError),
-        ({"count": 0}, ValueError),
-        ({"restarts": -1}, ValueError),
-        ({"start_method": "thread"}, ValueError),
-        ({"seed": -1}, ValueError),
-    ],
-)
-def test_a_bad_argument_is_named(options, error):
-    with pytest.raises(error, match=next(iter(options))):
-        sr.Collectors(**{"target": print, "count": 1} | options)
-
-
-def test_collectors_run_in_one_block_only():
-    collectors = forked(jobs.idle, 1)
-    with pytest.raises(RuntimeError, match="not started"):
-        collectors.join()
-    with collectors:
-        pass
-    with pytest.raises(RuntimeError, match="already been started"), collectors:
-        pass
-
-
-@pytest.mark.parametrize("target", [lambda rows: None, lambda collector, rows, weights: None])
-def test_a_target_that_does_not_fit_its_arguments_is_refused_at_once(target):
-    with pytest.raises(TypeError, match=r"target\(collector, \*args\) with 1 args"):
-        sr.Collectors(target, 1, args=("rows",))
-
-
-def test_a_decorator_may_supply_some_of_the_targets_arguments():
-    def tell(collector, word):
-        collector.report(word=word)
-
-    with forked(wraps(tell)(lambda collector: tell(collector, "hi")), 1) as collectors:
-        collectors.join(PATIENCE)
-
-    assert collectors.reports() == [{"word": "hi"}]
-
-
-def test_a_target_whose_call_would_run_nothing_is_refused():
-    def generator(collector):
-        yield
-
-    async def coroutine(collector):
-        pass
-
-    async def both(collector):
-        yield
-
-    for target in (generator, partial(generator), coroutine, both):
-        with pytest.raises(TypeError, match="plain function"):
-            sr.Collectors(target, 1)
-
-
-@pytest.mark.parametrize("kind", [threading.Event, queue.Queue, queue.SimpleQueue])
-def test_an_event_or_queue_for_threads_is_refused(kind):
-    with pytest.raises(TypeError, match=r"args\[1\].*get_context"):
-        sr.Collectors(print, 1, args=(0, kind()))

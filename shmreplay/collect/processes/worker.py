@@ -1,0 +1,99 @@
+"""One process in the life of a collector, as its supervisor sees it."""
+
+import signal
+import time
+from typing import Any
+
+from multiprocess import resource_tracker
+
+from shmreplay.collect.processes import board, child, janitor, sigterm
+from shmreplay.collect.processes.collector import Collector
+from shmreplay.collect.processes.job import Job
+from shmreplay.support import activity
+
+_STACK_PATIENCE = 1.0  # Seconds for a stalled process to print its stack.
+_FORK_SERVER_DIED = 255  # The exit code that multiprocess then gives all its children.
+
+
+class Worker:
+    """Only the supervisor's thread changes it. Any thread may call `status`."""
+
+    def __init__(self, context: Any, job: Job, collector: Collector, shared: board.Board) -> None:
+        self.index = collector.index
+        self.restarts = collector.restarts
+        self.exit_code: int | None = None
+        self.ended_at = 0.0
+        self.stalled_at: float | None = None
+        self.given_up = False  # It has ended, and will have no successor.
+        self._words = shared.words[self.index]
+        self._words[board.STARTED] = False
+        self._output_before = self._output()
+        self._last_sign = self._signs(), time.monotonic()
+        self.process = context.Process(
+            target=child.main,
+            args=(job, collector, shared, janitor.identity()),
+            name=f"collector-{self.index}",
+            daemon=False,  # A daemon may not have children.
+        )
+        if context.get_start_method() != "fork":
+            resource_tracker.ensure_running()  # Starting it later would unblock the signal.
+        # The child inherits the mask, so Ctrl-C cannot raise in it while it imports.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        with job.sending():
+            self.process.start()
+        self.pid: int = self.process.pid
+
+    @property
+    def started(self) -> bool:
+        return bool(self._words[board.STARTED])
+
+    @property
+    def may_have_had_sigterm(self) -> bool:
+        return self.exit_code in (sigterm.EXIT_CODE, -signal.SIGTERM, _FORK_SERVER_DIED)
+
+    def look(self, unwatched: float) -> None:
+        """Note its end or its signs of life. `unwatched` seconds do not count as idle."""
+        now, signs, (known, seen_at) = time.monotonic(), self._signs(), self._last_sign
+        self._last_sign = signs, min(now, seen_at + unwatched) if signs == known else now
+        if self.exit_code is None:
+            self.ended_at, self.exit_code = now, self.process.exitcode
+
+    def end_if_stalled(self, timeout: float) -> None:
+        now = time.monotonic()
+        if self.stalled_at is None:
+            if self._output() != self._output_before and now - self._last_sign[1] >= timeout:
+                self.stalled_at = now
+                janitor.send([self.pid], child.PRINT_STACK_AND_DIE, signal.SIGCONT)
+        elif now - self.stalled_at >= _STACK_PATIENCE:
+            self.process.kill()
+
+    def status(self) -> dict[str, Any]:
+        known, seen_at = self._last_sign
+        if self.exit_code is not None:
+            state = "finished" if self.exit_code == 0 else "stopped"
+        else:
+            state = "stopped" if janitor.is_paused(self.pid) else "running"
+        return {
+            "index": self.index,
+            "pid": self.pid,
+            "state": state,
+            "restarts": self.restarts,
+            "rows": int(self._words[activity.ROWS]),
+            "idle_seconds": time.monotonic() - seen_at if self._signs() == known else 0.0,
+        }
+
+    def _output(self) -> int:
+        return int(self._words[activity.ROWS] + self._words[board.REPORTS])
+
+    def _signs(self) -> int:
+        return self._output() + int(self._words[activity.BEATS])
+
+
+def fate(exit_code: int) -> str:
+    if exit_code in (sigterm.EXIT_CODE, -signal.SIGTERM):
+        return "was ended by SIGTERM"
+    if exit_code >= 0:
+        return f"died with exit code {exit_code}"
+    if exit_code == -signal.SIGKILL:
+        return "was killed by SIGKILL (perhaps for lack of memory)"
+    return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
