@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.every_line import at_every_line, interrupt
+from support.interrupts import at_every_line, interrupted_at_every_line
 from support.processes import PATIENCE
 from support.versions import arrays, version_in
 
@@ -24,8 +24,7 @@ def elsewhere():
 def test_ctrl_c_in_publish_leaves_a_whole_version_and_no_lock(elsewhere):
     target = arrays(0)
     with sr.SharedWeights(arrays(1)) as weights, copy.copy(weights) as other:
-        for cut_short in at_every_line(interrupt):
-            cut_short(weights.publish, arrays(2))
+        for _ in interrupted_at_every_line(lambda: weights.publish(arrays(2))):
             assert other.pull(target) and version_in(target) in (1, 2)
 
             other.publish(arrays(3))
@@ -37,23 +36,23 @@ def test_a_pull_that_ctrl_c_cut_short_is_completed_by_the_next(elsewhere):
     target = arrays(0)
     target["a"] = torch.from_numpy(target["a"])
     with sr.SharedWeights(arrays(0)) as weights, sr.SharedWeights.attach(weights.name) as other:
-        for value, cut_short in enumerate(at_every_line(interrupt), 1):
-            weights.publish(arrays(value))
-            cut_short(other.pull, target)
+        weights.publish(arrays(1))
+        for value, _ in enumerate(interrupted_at_every_line(lambda: other.pull(target)), 1):
             elsewhere(other.pull, target)
 
             assert target["a"].tolist() == target["b"]["c"][1].tolist() == [value] * 3
             assert not other.pull(target) and other.version == weights.version
             assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+            weights.publish(arrays(value + 1))
 
 
 def test_a_close_that_ctrl_c_cut_short_is_completed_by_the_next(tmp_path):
-    for cut_short in at_every_line(interrupt):
-        weights = sr.SharedWeights(arrays(1), directory=tmp_path)
-        cut_short(weights.close)
-        weights.close()
+    made = [sr.SharedWeights(arrays(1), directory=tmp_path)]
+    for _ in interrupted_at_every_line(lambda: made[-1].close()):
+        made[-1].close()
 
         assert not list(tmp_path.iterdir())
+        made.append(sr.SharedWeights(arrays(1), directory=tmp_path))
 
 
 @pytest.mark.parametrize("inner", ["publish", "pull"])
@@ -72,10 +71,9 @@ def test_a_call_in_a_signal_handler_is_right_or_refused(outer, inner):
     refusals = []
     with sr.SharedWeights(arrays(1)) as weights:
         calls = {"publish": weights.publish, "pull": pull}
-        for run in at_every_line(handler):
-            weights.publish(arrays(1))
-            run(calls[outer], arrays(2))
+        for _ in at_every_line(lambda: calls[outer](arrays(2)), handler):
             pull(arrays(0))
+            weights.publish(arrays(1))
 
     assert bool(refusals) == (outer == inner)
     assert all("signal handler" in message for message in refusals)
@@ -83,10 +81,12 @@ def test_a_call_in_a_signal_handler_is_right_or_refused(outer, inner):
 
 @pytest.mark.parametrize("call", ["publish", "pull"])
 def test_close_in_a_signal_handler_lets_the_call_finish_or_refuses_it(call, tmp_path):
-    for run in at_every_line(lambda: weights.close()):
-        with sr.SharedWeights(arrays(1), directory=tmp_path) as weights:
-            target = arrays(2)
-            with contextlib.suppress(sr.ClosedError):
-                run(getattr(weights, call), target)
+    def use():
+        with contextlib.suppress(sr.ClosedError):
+            getattr(made[-1], call)(target)
 
+    made, target = [sr.SharedWeights(arrays(1), directory=tmp_path)], arrays(2)
+    for _ in at_every_line(use, lambda: made[-1].close()):
         assert version_in(target) in (1, 2) and not list(tmp_path.iterdir())
+        made.append(sr.SharedWeights(arrays(1), directory=tmp_path))
+    made[-1].close()

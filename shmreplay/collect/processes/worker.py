@@ -35,7 +35,9 @@ class Worker:
             name=f"collector-{self.index}",
             daemon=False,  # A daemon may not have children.
         )
-        if context.get_start_method() != "fork":
+        if context.get_start_method() == "fork":  # The child would run the parent's handler.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        else:
             resource_tracker.ensure_running()  # Starting it later would unblock the signal.
         # The child inherits the mask, so Ctrl-C cannot raise in it while it imports.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import collector_jobs as jobs
 from support.collector_jobs import forked, next_reports
-from support.every_line import at_every_line, interrupt
+from support.interrupts import at_every_line, interrupted_at_every_line
 from support.processes import PATIENCE, shared_array, wait_until
 
 import shmreplay as sr
@@ -126,16 +126,19 @@ def senders(short_turns):
 
 
 def test_ctrl_c_at_any_line_of_reports_repeats_none_and_leaves_no_lock(senders):
+    def send():
+        for report in sent:
+            collectors[report["number"] % 2].report(**report)
+
     inbox, collectors = senders
     sent, losses = [{"number": number} for number in range(8)], []
+    send()
     with ThreadPoolExecutor(1) as other_thread:
-        for cut_short in at_every_line(interrupt):
-            for report in sent:
-                collectors[report["number"] % 2].report(**report)
-            first = cut_short(inbox.reports) or []
-            received = first + other_thread.submit(inbox.reports).result(PATIENCE)
+        for _ in interrupted_at_every_line(inbox.reports):
+            received = other_thread.submit(inbox.reports).result(PATIENCE)
             assert received in (sent, []) and inbox.reports() == []
             losses.append(received == [])
+            send()
 
     # On its way out the result is lost, as it would be on the caller's next line.
     assert len(losses) > 50 and not any(losses[:-8])
@@ -143,9 +146,9 @@ def test_ctrl_c_at_any_line_of_reports_repeats_none_and_leaves_no_lock(senders):
 
 def test_reports_in_a_signal_handler_that_interrupts_reports_come_once(senders):
     inbox, collectors = senders
-    received = []
-    for run in at_every_line(lambda: received.extend(inbox.reports())):
+    in_handler = []
+    collectors[0].report(number=0)
+    for received in at_every_line(inbox.reports, lambda: in_handler.extend(inbox.reports())):
+        assert in_handler + received == [{"number": 0}]
+        in_handler.clear()
         collectors[0].report(number=0)
-        received.extend(run(inbox.reports))
-        assert received == [{"number": 0}]
-        received.clear()

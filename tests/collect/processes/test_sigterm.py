@@ -267,3 +267,14 @@ def test_a_sleeping_collector_is_woken_by_a_stop_that_went_to_another_thread():
         next_reports(collectors, 1)
 
     assert collectors.reports() == [{"tidied": True}]
+
+
+@in_a_program
+def test_a_forked_collector_never_runs_the_parents_handler():
+    calls = shared_array(1)
+    signal.signal(signal.SIGTERM, lambda *_: calls.fill(1))
+    os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGTERM))
+    with forked(jobs.idle, 1) as collectors:
+        wait_until(lambda: calls[0] or collectors.status()[0]["state"] == "stopped")
+
+    assert not calls[0]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import collector_jobs as jobs
 from support.collector_jobs import forked, is_running, next_reports
-from support.every_line import at_every_line, interrupt
+from support.interrupts import interrupted_at_every_line
 from support.processes import PATIENCE, Child, shared_array, wait_until
 
 import shmreplay as sr
@@ -253,10 +253,10 @@ def test_ctrl_c_at_any_line_of_the_blocks_end_leaves_nothing_once_it_is_ended_ag
 
     monkeypatch.setattr(supervisor, "Janitor", NoJanitor)
     before = handlers()
-    for cut_short in at_every_line(interrupt):
-        collectors = forked(jobs.idle, 1).__enter__()
-        cut_short(collectors.__exit__, None, None, None)
-        collectors.__exit__(None, None, None)
+    made = [forked(jobs.idle, 1).__enter__()]
+    for _ in interrupted_at_every_line(lambda: made[-1].__exit__(None, None, None)):
+        made[-1].__exit__(None, None, None)
 
         assert handlers() == before and signal.set_wakeup_fd(-1) == -1
-        assert not is_running(collectors.pids[0])
+        assert not is_running(made.pop().pids[0])
+        made.append(forked(jobs.idle, 1).__enter__())
