@@ -220,7 +220,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
     def sample(
         self, batch_size: int, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
-        """Draw transitions uniformly.
+        """Draw transitions uniformly. NumPy's global random state decides which.
 
         Args:
             batch_size: How many to draw, with replacement.
@@ -252,11 +252,12 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def _draw(self, batch_size: int, env: Any) -> tuple[Mapping[str, Any], Any, Any]:
         """Transitions, their normalised returns, and the number of steps that each spans."""
+        seed = int(np.random.random() * 2**53)  # That is the state which `set_random_seed` sets.
         if self.n_steps == 1 or env is None or not env.norm_reward:
-            batch = self.buffer.sample(batch_size, n_step=self.n_steps, gamma=self.gamma)
+            batch = self.buffer.sample(batch_size, n_step=self.n_steps, gamma=self.gamma, seed=seed)
             return batch, self._normalize_reward(batch["reward"], env), batch.steps
         # VecNormalize clips each reward, so normalising their sum would give another return.
-        windows: Any = self.buffer.sample_sequences(batch_size, self.n_steps)
+        windows: Any = self.buffer.sample_sequences(batch_size, self.n_steps, seed=seed)
         rewards = self._normalize_reward(windows["reward"], env) * windows.mask
         steps = windows.mask.sum(axis=1)
         first, last = np.s_[:, 0], (np.arange(batch_size), steps - 1)
@@ -305,7 +306,7 @@ def _with_spare(fields: dict[str, Any], spare: float) -> dict[str, Any]:
 
 
 def _seed_from_numpy() -> int:
-    """The algorithm's `seed` reaches a buffer only as NumPy's global state. This only reads it."""
+    """For draws straight from `.buffer`: NumPy's global state, which is read and not moved."""
     return zlib.crc32(pickle.dumps(np.random.get_state()))
 
 

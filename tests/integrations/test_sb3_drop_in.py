@@ -6,9 +6,11 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common import buffers
+from stable_baselines3.common.vec_env import VecNormalize
 from support.sb3_models import (
     BOX,
     NESTED,
@@ -203,3 +205,31 @@ def test_extend_and_reset_count_alike():
 
         assert len({(buffer.size(), buffer.pos, buffer.full) for buffer in pair}) == 1
         assert_same_transitions(*pair)
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+def test_set_random_seed_repeats_the_draws(normalise):
+    model = model_on(VecNormalize(envs()) if normalise else envs(), own=THREE_STEPS).learn(30)
+
+    def draws(seed):
+        model.set_random_seed(seed)
+        env = model.get_vec_normalize_env()
+        return [model.replay_buffer.sample(16, env).rewards.tolist() for _ in range(2)]
+
+    first = draws(1)
+    assert draws(2) != first == draws(1)
+    assert first[0] != first[1]
+
+
+def test_set_random_seed_repeats_a_run_of_a_loaded_model(tmp_path):
+    model = model_on(envs(), learning_starts=0).learn(9)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "rows")
+
+    def trained(earlier_seed):
+        model = SAC.load(tmp_path / "model", envs(), seed=earlier_seed)
+        model.load_replay_buffer(tmp_path / "rows")
+        model.set_random_seed(7)
+        return torch.nn.utils.parameters_to_vector(model.learn(9).policy.parameters())
+
+    assert torch.equal(trained(1), trained(2))
