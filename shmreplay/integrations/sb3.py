@@ -59,7 +59,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         n_steps: The most steps that a return spans. If not given, the algorithm's is used.
         gamma: The discount within those steps. If not given, the algorithm's is used.
         stack: How many frames an image observation stacks. Each is then stored only once.
-        axis: The axis along which they are stacked, as for `fields_for`.
+        axis: The axis along which they are stacked. By default it is chosen as by `fields_for`.
         spare: Extra room for the frames at episode starts, as a fraction of `buffer_size`.
         name: What other processes attach to `.buffer` by.
         directory: Keep the rows in a file there, in place of shared memory.
@@ -90,7 +90,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float | None = None,
         stack: int | None = None,
-        axis: int = 0,
+        axis: int | None = None,
         spare: float = 0.1,
         name: str | None = None,
         directory: Directory = None,

@@ -161,6 +161,22 @@ def test_a_fixed_name_stops_neither_a_model_nor_its_rows_from_loading(tmp_path, 
     assert_same_transitions(second.replay_buffer, model.replay_buffer)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((4, 8, 8), 0), ((8, 8, 4), -1)])
+def test_the_axis_of_a_stack_is_chosen(shape, axis):
+    adapter = SharedReplayBuffer(10, spaces.Box(0, 255, shape, np.uint8), BOX, stack=4)
+
+    assert adapter.buffer.fields["obs"] == sr.Frames(shape, stack=4, axis=axis)
+
+
+def test_an_empty_part_of_an_observation_comes_back_empty():
+    model = model_on(envs(3, spaces.Dict(vector=BOX, nothing=spaces.Box(0, 1, (0,)))))
+    theirs = mirror(model, buffers.DictReplayBuffer)
+
+    model.learn(30)
+
+    assert_same_transitions(model.replay_buffer, theirs)
+
+
 def test_an_unused_buffer_pickles():
     assert pickle.loads(pickle.dumps(SharedReplayBuffer(10, BOX, BOX))).size() == 0
 
@@ -210,7 +226,7 @@ def test_reset_drops_all_rows():
         ({"n_steps": 3}, "needs gamma"),
         ({"n_steps": 0}, "n_steps must be"),
         ({"gamma": 2}, "gamma must be"),
-        ({"stack": 4}, "does not split"),
+        ({"stack": 4, "axis": 0}, "does not split"),
     ],
 )
 def test_bad_options_are_refused_at_construction(options, message):
