@@ -60,7 +60,8 @@ def from_d4rl(
             Nothing is unpickled.
         fields: The buffer's fields. By default they are `obs`, `action`, `reward`, `next_obs`,
             `terminated` and `truncated`, with float64 stored as float32. Any other name is read
-            from the array of that name, at the top or under `infos`.
+            from the array of that name, at the top or under `infos`. A mutable field that is
+            in neither place is zero.
         max_episode_steps: Also truncate an episode after this many steps.
         capacity: By default, the number of rows. A smaller one keeps the last rows.
         name: What other processes attach to the buffer by.
@@ -151,6 +152,7 @@ def _transitions(layout: Layout, piece: Piece, following: Piece) -> Piece:
     """The rows to store, by field. Past the file's last row, any row may stand as `following`."""
     (place, arrays), (later_place, later_arrays) = piece, following
     steps = {path: arrays[origin] for path, origin in layout.origins.items()}
+    steps |= {leaf.path: filling.zeros(leaf, len(place)) for leaf in layout.absent}
     terminated, truncated = place["terminated"], place["truncated"]
     kept: Any = np.s_[:]
     if not layout.has_next:

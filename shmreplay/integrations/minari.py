@@ -58,7 +58,8 @@ def from_minari(
         dataset: A `MinariDataset`, or the id of a local one. Nothing is downloaded.
         fields: The buffer's fields. By default they are those that `to_minari` wrote, or else the
             six usual ones, widened where a value would be rounded. Parts of a nested observation
-            that are not declared are left out, and other names are read from `infos`.
+            that are not declared are left out, and other names are read from `infos`. A mutable
+            field that is not there is zero.
         capacity: By default, the number of steps. A smaller one keeps the last steps.
         name: What other processes attach to the buffer by.
         priority: How to prioritize draws. By default they are uniform.
@@ -231,7 +232,7 @@ def _widest_space(field: Any) -> Any:
 
 def _check_space(space: Any, name: str, schema: Schema) -> None:
     def shapes(field: Any) -> dict[str, tuple[int, ...]]:
-        return {leaf.label: leaf.field.shape for leaf in Schema({name: field}).leaves}
+        return {".".join(path): part.shape for path, part in nested.leaves(field, (name,))}
 
     ours, theirs = shapes(schema.fields[name]), shapes(field_of(space, label=name))
     if ours != theirs:

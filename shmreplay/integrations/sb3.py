@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.writer import Writer
-from shmreplay.collect.envs.spaces import transition_fields
+from shmreplay.collect.envs.spaces import Images, transition_fields
 from shmreplay.integrations.sb3_support import algorithm, pickling
 from shmreplay.memory.names import Directory
 from shmreplay.schema.fields import Frames
@@ -61,6 +61,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         stack: How many frames an image observation stacks. Each is then stored only once.
         axis: The axis along which they are stacked. By default it is chosen as by `fields_for`.
         spare: Extra room for the frames at episode starts, as a fraction of `buffer_size`.
+        compress: Whether images are stored compressed, without loss.
         name: What other processes attach to `.buffer` by.
         directory: Keep the rows in a file there, in place of shared memory.
 
@@ -92,6 +93,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         stack: int | None = None,
         axis: int | None = None,
         spare: float = 0.1,
+        compress: bool = False,
         name: str | None = None,
         directory: Directory = None,
     ) -> None:
@@ -116,7 +118,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         self.device = _buffers.get_device(device)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        fields = transition_fields(observation_space, action_space, (), stack, axis)
+        fields = transition_fields(observation_space, action_space, Images(stack, axis, compress))
         self._fields = _with_spare(fields, spare)
         self._name = name
         self._directory = directory
@@ -166,14 +168,13 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             TypeError: `infos` is read, and is not a dict for each env.
         """
         timeouts = self._timeouts(infos)
-        self._writer.add(
-            obs=self._stored_parts(obs),
-            action=to_array(action).reshape(-1, *self._fields["action"].shape),
-            reward=reward,
-            next_obs=self._stored_parts(next_obs),
-            terminated=np.asarray(done, bool).reshape(-1) & ~timeouts,
-            truncated=timeouts,
-        )
+        terminated = np.asarray(done, bool).reshape(-1) & ~timeouts
+        step: dict[str, Any] = {"reward": reward, "terminated": terminated, "truncated": timeouts}
+        if "obs" in self._fields:  # Only an empty space has no field.
+            step["obs"], step["next_obs"] = self._stored_parts(obs), self._stored_parts(next_obs)
+        if "action" in self._fields:
+            step["action"] = to_array(action).reshape(-1, *self._fields["action"].shape)
+        self._writer.add(step)
 
     def _timeouts(self, infos: Any) -> np.ndarray:
         timeouts = np.zeros(self.n_envs, bool)
@@ -237,14 +238,14 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         dones = rows["terminated"]
         if not self.handle_timeout_termination:
             dones = dones | rows["truncated"]
-        actions = rows["action"].reshape(batch_size, self.action_dim)
+        actions = _shaped(rows.get("action"), (len(dones), self.action_dim), self.action_space)
         actions = actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)
         is_dict = isinstance(self.obs_shape, dict)
         samples = _buffers.DictReplayBufferSamples if is_dict else _buffers.ReplayBufferSamples
         return samples(
-            observations=self._observations(rows["obs"], env),
+            observations=self._observations(rows.get("obs"), len(dones), env),
             actions=self.to_torch(actions, copy=False),
-            next_observations=self._observations(rows["next_obs"], env),
+            next_observations=self._observations(rows.get("next_obs"), len(dones), env),
             dones=self._column(dones),
             rewards=self._column(rewards),
             discounts=self._column(self.gamma**steps) if self.n_steps > 1 else None,
@@ -267,16 +268,13 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         }
         return rows, rewards @ self.gamma ** np.arange(self.n_steps), steps
 
-    def _observations(self, obs: Any, env: Any) -> Any:
+    def _observations(self, obs: Any, count: int, env: Any) -> Any:
+        space: Any = self.observation_space
         if not isinstance(self.obs_shape, dict):
-            obs = self._normalize_obs(obs.reshape(len(obs), *self.obs_shape), env)
+            obs = self._normalize_obs(_shaped(obs, (count, *self.obs_shape), space), env)
             return self.to_torch(obs, copy=False)
-        count = len(next(iter(obs.values())))
         obs = {
-            # Only an empty space has no field.
-            key: obs[key].reshape(count, *shape)
-            if key in obs
-            else np.empty((count, *shape), self.observation_space[key].dtype)  # type: ignore[index]
+            key: _shaped(obs and obs.get(key), (count, *shape), space.spaces[key])
             for key, shape in self.obs_shape.items()
         }
         obs = self._normalize_obs(obs, env)
@@ -308,6 +306,11 @@ def _with_spare(fields: dict[str, Any], spare: float) -> dict[str, Any]:
 def _seed_from_numpy() -> int:
     """For draws straight from `.buffer`: NumPy's global state, which is read and not moved."""
     return zlib.crc32(pickle.dumps(np.random.get_state()))
+
+
+def _shaped(stored: np.ndarray | None, shape: tuple[int, ...], space: Any) -> np.ndarray:
+    """The values of a space in Stable-Baselines3's shape. An empty one has none stored."""
+    return np.empty(shape, space.dtype) if stored is None else stored.reshape(shape)
 
 
 def _take(value: Any, index: Any) -> Any:

@@ -25,6 +25,8 @@ def to_tensordict(batch: Batch) -> "TensorDict":
 
     `obs` becomes `observation`; `next_` fields, the reward and the flags go under `next`; other
     fields keep their names. `steps` becomes `steps_to_next_obs`, and `weights` `priority_weight`.
+    `offset`, `relabelled` and `source` keep their names, and the fields of `batch.future` go under
+    `future` by the same rules.
 
     Args:
         batch: Rows or sequences, as arrays from a buffer or as tensors from a `Loader`.
@@ -51,7 +53,12 @@ def to_tensordict(batch: Batch) -> "TensorDict":
     tensors: Any = batch.to("cpu") if isinstance(batch.weights, np.ndarray) else batch
     result = _tensordict.TensorDict(batch_size=batch.ids.shape, device=tensors.weights.device)
     taken: list[Path] = []
-    for key, value in (*_outcome(tensors), *_drawing(tensors), *_fields(tensors)):
+    for key, value in (
+        *_outcome(tensors),
+        *_drawing(tensors),
+        *_future(tensors),
+        *_fields(tensors),
+    ):
         if any(key[: len(other)] == other[: len(key)] for other in taken):
             raise SchemaError(
                 f"a field would take the key {'.'.join(key)!r}, which is already in use. "
@@ -105,6 +112,15 @@ def _drawing(batch: Any) -> Iterator[tuple[Path, Any]]:
         yield ("priority_weight",), weights * batch.mask
         yield ("collector", "mask"), batch.mask
         yield ("is_init",), batch.first.unsqueeze(-1)
+    for name in ("offset", "relabelled", "source"):
+        if (value := getattr(batch, name)) is not None:
+            yield (name,), _spread(value, batch.ids.shape)
+
+
+def _future(batch: Any) -> Iterator[tuple[Path, Any]]:
+    later = Batch(batch.future or {}, batch.ids, None, batch.weights)
+    for key, value in (*_outcome(later), *_fields(later)):
+        yield ("future", *key), value
 
 
 def _numel(tensor: Any) -> int:

@@ -156,7 +156,9 @@ class Scaler:
         return self._each(x, functools.partial(_Scale.apply, inverse=True))
 
     def __call__(self, batch: Batch) -> Batch:
-        """Scale the field and its `next_` field in a batch. The padding of sequences stays zero.
+        """Scale the field and its `next_` field in a batch, and in its `future`.
+
+        The padding of sequences stays zero.
 
         Args:
             batch: A batch of arrays or of tensors. It is not changed.
@@ -172,15 +174,23 @@ class Scaler:
                 f"a Scaler is called with a Batch, got {type(batch).__name__}. "
                 "For a field's own values use transform()."
             )
-        names = [name for name in (self._field, NEXT_PREFIX + self._field) if name in batch]
-        if not names:
+        drawn, later = self._scaled(batch, batch.mask), self._scaled(batch.future or {}, None)
+        if not drawn and not later:
             raise SchemaError(f"this Scaler is for {self._field!r}; the batch has {list(batch)}")
-        apply = functools.partial(_Scale.apply, mask=batch.mask)
-        return batch.replace(**{name: self._each(batch[name], apply) for name in names})
+        result = batch.replace(**drawn)
+        if later:
+            result.future = {**batch.future, **later}
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the tensors cached for devices, so that loading needs neither torch nor a GPU.
         return type(self), (self.mean, self.std, self._field)
+
+    def _scaled(self, fields: Mapping[str, Any], mask: Any) -> dict[str, Any]:
+        """The scaled values of the field and its `next_` field, as far as they are there."""
+        apply = functools.partial(_Scale.apply, mask=mask)
+        names = self._field, NEXT_PREFIX + self._field
+        return {name: self._each(fields[name], apply) for name in names if name in fields}
 
     def _each(self, x: Any, apply: Callable[[_Scale, Any], Any]) -> Any:
         if isinstance(x, Batch):

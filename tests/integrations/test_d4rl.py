@@ -13,6 +13,7 @@ from support.flat_data import assert_holds, flat_data, naive_episodes, write_hdf
 import shmreplay as sr
 from shmreplay.integrations import d4rl
 from shmreplay.integrations.d4rl import from_d4rl
+from shmreplay.memory.block import Block
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -247,3 +248,33 @@ def test_bad_arguments_are_refused():
         from_d4rl(flat_data(), {"speed": sr.Field()})
     with pytest.raises(sr.EmptyError, match="no rows"):
         from_d4rl(flat_data(0))
+
+
+@pytest.mark.parametrize("infos", [{}, {"infos": np.ones(12)}, {"infos": {"x": np.ones(12)}}])
+def test_a_mutable_field_is_read_if_it_is_there_and_else_zero(infos):
+    later = sr.Field(mutable=True)
+    fields = {
+        "reward": later,
+        "value": later,
+        "carry": {"h": later, "c": sr.Field(2, mutable=True)},
+    }
+    data = flat_data(timeouts=()) | {"carry/h": np.arange(12)} | infos
+
+    with from_d4rl(data, fields) as buffer:
+        rows = buffer.latest()
+
+    assert rows["carry"]["h"].tolist() == (rows["reward"] / 2).tolist() == list(range(11))
+    assert not rows["value"].any() and not rows["carry"]["c"].any()
+    with pytest.raises(sr.SchemaError, match=r"no array 'carry', but \['carry/h'\]"):
+        from_d4rl(data, {"carry": later})
+
+
+def test_compressed_frames_that_find_no_room_are_not_blamed_on_the_stack(monkeypatch):
+    noise = np.random.default_rng(0).integers(256, size=(2000, 1, 64, 64), dtype=np.uint8)
+    monkeypatch.setattr(Block, "grow", lambda *arguments: None)
+
+    with pytest.warns(match="expire early"), pytest.raises(MemoryError, match="free memory"):
+        from_d4rl(
+            flat_data(2000) | {"observations": noise},
+            {"obs": sr.Frames((1, 64, 64), compress=True)},
+        )

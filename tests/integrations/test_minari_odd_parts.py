@@ -72,6 +72,42 @@ def test_an_empty_space_is_left_out_without_a_word():
         assert buffer.latest()["next_obs"]["cell"].tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_a_wholly_empty_space_has_no_field_as_in_fields_for(is_dict):
+    nothing = np.zeros((4, 0), np.float32)
+    observations, space = ({"a": nothing}, spaces.Dict(a=EMPTY)) if is_dict else (nothing, EMPTY)
+    dataset = dataset_of({"observations": observations}, space=space)
+
+    with from_minari(dataset) as buffer:
+        assert buffer.fields == sr.fields_for(dataset) and "obs" not in buffer.fields
+        assert buffer.latest()["terminated"].tolist() == [False, False, True]
+
+
+def test_a_mutable_field_is_zero_in_the_episodes_that_lack_it():
+    dataset = dataset_of({}, {"infos": {"carry": {"h": CELLS}}}, {"infos": {"other": CELLS}})
+    later = sr.Field(mutable=True)
+
+    with from_minari(dataset, {"carry": {"h": later, "c": later}}) as buffer:
+        assert buffer.latest()["carry"]["h"].tolist() == [0, 0, 0, 1, 2, 3, 0, 0, 0]
+        assert not buffer.latest()["carry"]["c"].any()
+    with pytest.raises(sr.SchemaError, match=r"episode 1 have \['carry.h'\]"):
+        from_minari(dataset, {"carry": later})
+
+
+def test_compressed_and_mutable_fields_come_back_with_their_latest_values(make_buffer):
+    screen, later = sr.Frames((2, 3, 3), stack=2, compress=True), sr.Field(mutable=True)
+    fields = {"obs": screen, "action": sr.Field(), "reward": later, "next_obs": screen}
+    buffer = make_buffer(8, fields | {"done": sr.Field((), bool), "value": later})
+    stacks = np.random.default_rng(0).integers(256, size=(5, 2, 3, 3))
+    ids = buffer.extend(obs=stacks[:-1], action=CELLS, next_obs=stacks[1:], done=[0, 1, 0, 1])
+    buffer.update(ids, reward=CELLS, value=-CELLS)
+
+    with from_minari(to_minari(buffer, "tests/packed-v0")) as back:
+        assert back.fields == buffer.fields
+        np.testing.assert_equal(dict(back.latest()), dict(buffer.latest()))
+        assert back.update([0], value=[7]) == 1
+
+
 def test_an_observation_that_is_only_text_is_refused():
     with pytest.raises(sr.SchemaError, match="obs: the Text space"):
         from_minari(dataset_of({"observations": ["go"] * 4}, space=TEXT))

@@ -25,6 +25,8 @@ from support.sb3_models import (
 import shmreplay as sr
 from shmreplay.integrations.sb3 import SharedReplayBuffer
 
+EMPTY = spaces.Box(0, 1, (0,))
+
 
 @pytest.mark.parametrize(
     ("algorithm", "count", "observations", "actions"),
@@ -169,12 +171,39 @@ def test_the_axis_of_a_stack_is_chosen(shape, axis):
 
 
 def test_an_empty_part_of_an_observation_comes_back_empty():
-    model = model_on(envs(3, spaces.Dict(vector=BOX, nothing=spaces.Box(0, 1, (0,)))))
+    model = model_on(envs(3, spaces.Dict(vector=BOX, nothing=EMPTY)))
     theirs = mirror(model, buffers.DictReplayBuffer)
 
     model.learn(30)
 
     assert_same_transitions(model.replay_buffer, theirs)
+
+
+@pytest.mark.parametrize("observations", [EMPTY, spaces.Dict(nothing=EMPTY)], ids=["box", "dict"])
+def test_wholly_empty_spaces_come_back_empty(observations):
+    is_dict = observations is not EMPTY
+    kinds = SharedReplayBuffer, buffers.DictReplayBuffer if is_dict else buffers.ReplayBuffer
+    pair = [kind(10, observations, EMPTY, "cpu") for kind in kinds]
+    nothing = np.zeros((1, 0), np.float32)
+    obs = {"nothing": nothing} if is_dict else nothing
+
+    for buffer in pair:
+        for reward in range(3):
+            buffer.add(obs, obs, nothing, np.array([reward]), np.array([reward == 2]), [{}])
+
+    assert_same_transitions(*pair)
+
+
+def test_compressed_images_are_the_same_also_after_a_pickle():
+    model = model_on(envs(3, NESTED), compress=True)
+    theirs = mirror(model, buffers.DictReplayBuffer)
+
+    ours = model.learn(78).replay_buffer
+    del ours.add
+
+    for adapter in (ours, pickle.loads(pickle.dumps(ours))):
+        assert adapter.buffer.fields["obs"]["image"] == sr.Frames((2, 4, 4), compress=True)
+        assert_same_transitions(adapter, theirs)
 
 
 def test_an_unused_buffer_pickles():

@@ -181,3 +181,35 @@ def test_a_field_that_would_replace_a_key_is_refused(make_buffer, name):
 def test_anything_but_a_batch_is_refused():
     with pytest.raises(TypeError, match="needs a Batch"):
         to_tensordict({"obs": np.zeros(3)})
+
+
+def test_a_later_row_has_the_keys_of_a_drawn_one_under_future(buffer):
+    data = to_tensordict(buffer.get([0, 1, 3], future=sr.Future(steps=2)))
+
+    assert data["offset"].tolist() == [2, 1, 1]
+    assert (data["future"] == to_tensordict(buffer.get([2, 2, 4])).exclude("priority_weight")).all()
+    assert "relabelled" not in data and "source" not in data
+
+
+def test_the_source_is_given_for_each_row_and_each_step_of_a_window(buffer):
+    mix = sr.Mix([buffer, buffer])
+
+    assert to_tensordict(mix.sample(2))["source"].tolist() == [0, 1]
+    assert to_tensordict(mix.sample_sequences(2, 3))["source"].tolist() == [[0] * 3, [1] * 3]
+
+
+def test_relabelled_rows_are_marked_and_a_field_may_not_hide_the_mark(make_buffer):
+    goals = {"achieved_goal": sr.Field(), "desired_goal": sr.Field()}
+    buffer = make_buffer(4, {"next_obs": goals, "relabelled": sr.Field()})
+    buffer.add(next_obs={"achieved_goal": 1, "desired_goal": 9}, relabelled=5)
+    her = sr.Hindsight(np.equal, share=0.5)
+
+    data = to_tensordict(buffer.sample(4, hindsight=her, keys=["next_obs"]))
+
+    assert (
+        data["relabelled"].tolist() == (data["next", "observation", "desired_goal"] == 1).tolist()
+    )
+    assert data["relabelled"].sum() == 2
+    assert to_tensordict(buffer.sample(1))["relabelled"] == 5
+    with pytest.raises(sr.SchemaError, match="'relabelled', which is already in use"):
+        to_tensordict(buffer.sample(4, hindsight=her))

@@ -211,3 +211,19 @@ def test_mixing_up_buffers_batches_and_arrays_names_the_right_call(make_buffer):
         sr.Scaler(0, 1).transform(buffer.latest())
     with pytest.raises(sr.SchemaError, match=r"no field 'state'.*as field"):
         sr.Scaler.fit(buffer, "state")
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("keys", [None, ["x"]])
+def test_the_later_rows_of_a_batch_are_scaled_too(make_buffer, device, keys):
+    buffer = make_buffer(8, {name: sr.Field() for name in ("obs", "next_obs", "x")})
+    ids = buffer.extend(obs=[10, 12, 14], next_obs=[12, 14, 16], x=[1, 2, 3])
+    batch = buffer.get(ids, keys=keys, future=sr.Future(steps=1))
+    batch = batch.to(device) if device else batch
+
+    scaled = sr.Scaler(10, 2)(batch)
+
+    later = {name: value.tolist() for name, value in scaled.future.items()}
+    assert later == {"obs": [1, 2, 2], "next_obs": [2, 3, 3], "x": [2, 3, 3]}
+    assert keys or scaled["obs"].tolist() == [0, 1, 2]
+    assert batch.future["obs"].tolist() == [12, 14, 14] and scaled.offset is batch.offset

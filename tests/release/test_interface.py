@@ -14,6 +14,7 @@ RECORDS = sorted((Path(__file__).parent / "fixtures").glob("interface-*.json"))
 CHANGED_DEFAULTS = {
     # Axis 0 cut an (84, 84, 4) stack into strips that never repeat. `None` chooses by the shape.
     ("shmreplay.fields_for", "axis"): ("0", "None"),
+    ("shmreplay.integrations.sb3.SharedReplayBuffer", "axis"): ("0", "None"),
 }
 
 

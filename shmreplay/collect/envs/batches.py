@@ -68,6 +68,8 @@ class Batches:
         return self._shaped(_PRIORITY, priority, count)[places]
 
     def _shaped(self, leaf: Leaf, value: Any, count: int) -> np.ndarray:
+        if value is values.OMITTED:
+            return values.convert(leaf, value, (count,))
         array, shape = values.field_array(leaf, value), (count, *leaf.field.shape)
         if array.shape == shape or squeezed(array.shape) == squeezed(shape):
             return array.reshape(shape)

@@ -13,7 +13,8 @@ from shmreplay.collect.envs.adapters.base import Wanted
 from shmreplay.collect.envs.protocols import Env, Mode
 from shmreplay.collect.envs.rows import ANSWERS, Request, RowWriter
 from shmreplay.errors import SchemaError
-from shmreplay.support import checks
+from shmreplay.schema.values import OMITTED
+from shmreplay.support import checks, nested
 
 _FILLED_IN = {"obs", "action", *ANSWERS}
 
@@ -70,6 +71,11 @@ class Recorder:
         self._rows = RowWriter(buffer, env, self._adapter, from_info)
         self._stores_action = "action" in fields
         self._extra = fields.keys() - {*_FILLED_IN, *from_info}
+        self._blanks = {
+            name: nested.map_leaves(lambda _: OMITTED, fields[name])
+            for name in self._extra
+            if all(field.mutable for _, field in nested.leaves(fields[name]))
+        }
         self._has_begun = False
         self._sent: Request | None = None
 
@@ -123,7 +129,8 @@ class Recorder:
             env_id: For EnvPool, the envs that the action is for. By default they are all of a
                 synchronous pool, and those that answered last of an asynchronous one.
             priority: One number, or one per env. By default, that of a new row.
-            **extra_fields: A value, or one per env, for each other field of the buffer.
+            **extra_fields: A value, or one per env, for each other field of the buffer. A mutable
+                one may be left out, and is then zero.
 
         Returns:
             What the env's `step` returns. The new rows' ids are in `ids`.
@@ -161,7 +168,7 @@ class Recorder:
             action: Passed to the env as it is.
             env_id: For EnvPool, the envs that the action is for, as in `step`.
             priority: One number, or one per env. By default, that of a new row.
-            **extra_fields: A value, or one per env, for each other field of the buffer.
+            **extra_fields: A value, or one per env, for each other field, as in `step`.
 
         Raises:
             RuntimeError: A `reset` or `recv` is due first.
@@ -215,10 +222,7 @@ class Recorder:
                 name = wrappers.name_of(self._env)
                 raise SchemaError(f"env_id is neither a field nor an argument of {name}'s step")
         if extra_fields.keys() != self._extra:
-            raise SchemaError(
-                f"a step needs the buffer's other fields as keywords, {sorted(self._extra)}, but "
-                f"got {sorted(extra_fields)}. The env was not stepped."
-            )
+            extra_fields = self._with_blanks(extra_fields)
         action = self._adapter.before_step(action, env_id)
         values = snapshots.snapshot(extra_fields) if extra_fields else {}
         if self._stores_action:
@@ -228,6 +232,18 @@ class Recorder:
         if (asked := self._adapter.asked) is not None:
             self._rows.waiting.put(asked, values, priority)
         return values, priority, asked
+
+    def _with_blanks(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Each step has every field, so that none keeps the value of an earlier step."""
+        filled = self._blanks | given
+        if filled.keys() != self._extra:
+            optional = f" and may have {sorted(self._blanks)}" if self._blanks else ""
+            raise SchemaError(
+                "a step needs the buffer's other fields as keywords, "
+                f"{sorted(self._extra - self._blanks.keys())}{optional}, but got {sorted(given)}. "
+                "The env was not stepped."
+            )
+        return filled
 
     def _recover(self, error: BaseException) -> None:
         if self._rows.is_behind:

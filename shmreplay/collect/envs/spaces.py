@@ -1,7 +1,7 @@
 """Fields from an environment's spaces, which may be Gymnasium's or gym's."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmreplay.collect.envs import wrappers
 from shmreplay.collect.envs.protocols import HasSpaces
@@ -15,8 +15,19 @@ _IMAGE_AXES = 3
 _ARRAY_SPACES = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 
 
+class Images(NamedTuple):
+    """How images are stored, in the words of `fields_for`."""
+
+    stack: int | None = None
+    axis: int | None = None
+    compress: bool = False
+
+
+_AS_THEY_ARE = Images()
+
+
 def fields_for(
-    env: HasSpaces, *, stack: int | None = None, axis: int | None = None
+    env: HasSpaces, *, stack: int | None = None, axis: int | None = None, compress: bool = False
 ) -> dict[str, Any]:
     """The fields of one transition of one env, read from the env's spaces.
 
@@ -30,6 +41,8 @@ def fields_for(
         axis: The axis that the frames are stacked on. By default it is the shorter of each image's
             first and last axis, or the first of four or more if its length is `stack`. An image
             whose chosen axis does not split into `stack` frames then gets `stack=1`.
+        compress: Whether those `Frames` are stored compressed, without loss. Without `stack` it
+            means `stack=1`.
 
     Returns:
         A dict of `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`, for
@@ -40,6 +53,7 @@ def fields_for(
         TypeError: `env` has no spaces, or its agents take turns.
         SchemaError: A space does not hold arrays of numbers, or an image does not split into
             `stack` frames along the `axis` given.
+        ValueError: `compress` is not a bool.
 
     Example:
         >>> import gymnasium as gym
@@ -50,35 +64,35 @@ def fields_for(
     """
     observations, actions = spaces_of(env)
     agents = (len(observations),) if has_agents(env) else ()
-    return transition_fields(observations, actions, agents + reward_shape(env), stack, axis, agents)
+    rewards = agents + reward_shape(env)
+    return transition_fields(observations, actions, Images(stack, axis, compress), rewards, agents)
 
 
 def transition_fields(
     observations: Any,
     actions: Any,
-    reward_shape: tuple[int, ...],
-    stack: int | None,
-    axis: int | None,
+    images: Images,
+    reward_shape: tuple[int, ...] = (),
     flag_shape: tuple[int, ...] = (),
 ) -> dict[str, Any]:
     """The six fields of a transition between two spaces, less those of an empty space."""
+    if checks.flag("compress", images.compress) and images.stack is None:
+        images = images._replace(stack=1)
     fields = {
-        "obs": field_of(observations, stack, axis, label="obs"),
+        "obs": field_of(observations, images, label="obs"),
         "action": field_of(actions, label="action"),
         "reward": Field(reward_shape, "float32"),
-        "next_obs": field_of(observations, stack, axis, label="next_obs"),
+        "next_obs": field_of(observations, images, label="next_obs"),
         "terminated": Field(flag_shape, "bool"),
         "truncated": Field(flag_shape, "bool"),
     }
     return {name: field for name, field in fields.items() if field}
 
 
-def field_of(
-    space: Any, stack: int | None = None, axis: int | None = None, *, label: str = "a field"
-) -> Any:
+def field_of(space: Any, images: Images = _AS_THEY_ARE, *, label: str = "a field") -> Any:
     """A `Field`, `Frames` or nested dict for one space, which is `{}` if the space is empty.
 
-    `axis=None` chooses each image's axis. `label` says in errors where the space is.
+    `label` says in errors where the space is.
     """
     fields = []
     for (_, *path), part in _parts(space, (label,)):
@@ -92,17 +106,17 @@ def field_of(
         if 0 in part.shape:
             continue
         try:
-            if stack is None or len(part.shape) < _IMAGE_AXES:
+            if images.stack is None or len(part.shape) < _IMAGE_AXES:
                 field = Field(part.shape, part.dtype)
             else:
-                field = _image_field(part, stack, axis)
+                field = _image_field(part, images.stack, images.axis, images.compress)
         except ValueError as error:
             raise SchemaError(f"{where}: the space {part!r} cannot be stored: {error}") from None
         fields.append((tuple(path), field))
     return nested.nest(fields)
 
 
-def _image_field(space: Any, stack: int, axis: int | None) -> Frames:
+def _image_field(space: Any, stack: int, axis: int | None, compress: bool) -> Frames:
     shape = space.shape
     if axis is None:
         stack = checks.integer("stack", stack, 1, MAX_STACK)
@@ -110,7 +124,7 @@ def _image_field(space: Any, stack: int, axis: int | None) -> Frames:
         axis = 0 if colour_frames or shape[0] <= shape[-1] else -1
         if stack == 1 or shape[axis] % stack:
             stack, axis = 1, 0
-    return Frames(shape, space.dtype, stack=stack, axis=axis)
+    return Frames(shape, space.dtype, stack=stack, axis=axis, compress=compress)
 
 
 def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.integrations.datasets.columns import Column, Table
-from shmreplay.integrations.datasets.filling import warn_left_out
+from shmreplay.integrations.datasets.filling import is_absent, warn_left_out
 from shmreplay.schema.fields import Field
-from shmreplay.schema.leaves import Schema
+from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support.arrays import squeezed
 from shmreplay.support.nested import Path, nest
 
@@ -22,7 +22,8 @@ _MOST_KEYS_SHOWN = 20
 class Layout:
     """The fields to fill, and the `columns` and `flags` to read for them.
 
-    `origins` maps the path of each field but the flags to that of its column.
+    `origins` maps the path of each field to that of its column. It has neither the flags nor the
+    `absent` fields, which are the mutable ones that the table lacks.
     """
 
     def __init__(self, table: Table, fields: Mapping[str, Any] | None) -> None:
@@ -36,13 +37,15 @@ class Layout:
             raise EmptyError(f"{table.label} has no rows to read")
         self.has_next = bool(self._under("next_observations"))
         self.schema = Schema(self._usual_fields() if fields is None else fields)
+        self.absent = [leaf for leaf in self.schema.mutable if self._lacks(leaf)]
         self.origins = {
-            path: self._origin(path)
-            for path, _ in self.schema.leaves
-            if path[0] not in _FLAG_FIELDS
+            leaf.path: self._origin(leaf.path)
+            for leaf in self.schema.leaves
+            if leaf.path[0] not in _FLAG_FIELDS and leaf not in self.absent
         }
         self.columns = {origin: self._column(origin) for origin in self.origins.values()}
         self.row_bytes = sum(column.row_bytes for column in self.columns.values())
+        self.row_bytes += sum(leaf.nbytes for leaf in self.absent)
         self._check_lengths()
 
     def _under(self, name: str) -> dict[Path, Column]:
@@ -80,6 +83,12 @@ class Layout:
         if name in _ARRAY_OF:
             return (_ARRAY_OF[name], *rest)
         return path if self._under(name) or name == "infos" else ("infos", *path)
+
+    def _lacks(self, leaf: Leaf) -> bool:
+        origin = self._origin(leaf.path)
+        # An `infos` that is a single array has no entry of any name.
+        found = [path for path in self._under(origin[0]) if path != ("infos",) or path == origin]
+        return is_absent(origin, found)
 
     def _usual_fields(self) -> dict[str, Any]:
         obs, action = self._field_of("observations"), self._field_of("actions")

@@ -1,16 +1,16 @@
 """A new buffer that takes a whole data set, or else leaves nothing behind."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import SchemaError
 from shmreplay.schema.fields import Field, Frames
-from shmreplay.schema.leaves import Schema
+from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support.nested import Path, nest
 from shmreplay.support.warning import warn
 
@@ -28,10 +28,7 @@ def new_buffer(
     try:
         yield buffer
         if len(buffer) < min(steps, buffer.capacity):
-            raise SchemaError(
-                f"only {len(buffer):,} of the {steps:,} steps fit, since the observations do not "
-                "overlap as stack= and axis= say. Correct those, or declare a plain Field."
-            )
+            raise _shortfall(schema, f"only {len(buffer):,} of the {steps:,} steps fit")
     except BaseException:
         buffer.unlink()
         buffer.close()
@@ -51,6 +48,16 @@ def store(buffer: ReplayBuffer, steps: Steps, describe: Callable[[int], str]) ->
                 raise SchemaError(f"{describe(index)}: {error}") from None
 
 
+def is_absent(path: Path, found: Iterable[Path]) -> bool:
+    """Whether a data set has nothing under this name, not even something that is nested wrongly."""
+    return not any(path[: len(other)] == other[: len(path)] for other in found)
+
+
+def zeros(leaf: Leaf, count: int) -> np.ndarray:
+    """The steps of a mutable field that a data set lacks."""
+    return np.zeros((count, *leaf.field.shape), leaf.field.dtype)
+
+
 def warn_left_out(paths: list[Path]) -> None:
     if paths:
         warn(
@@ -59,11 +66,24 @@ def warn_left_out(paths: list[Path]) -> None:
         )
 
 
+def _shortfall(schema: Schema, fault: str) -> Exception:
+    if any(_needs_spare(field) for _, field in schema.leaves):
+        return SchemaError(
+            f"{fault}, since the observations do not overlap as stack= and axis= say. Correct "
+            "those, or declare a plain Field."
+        )
+    return MemoryError(f"{fault} in the free memory. Lower the capacity, or pass directory=.")
+
+
+def _needs_spare(field: Field) -> TypeGuard[Frames]:
+    return isinstance(field, Frames) and not field.compress
+
+
 def _with_room_for_starts(schema: Schema, starts_per_row: float) -> dict[str, Any]:
     """An episode may start with a whole stack of new frames, and they are not evenly spread."""
 
     def roomy(field: Field) -> Field:
-        if not isinstance(field, Frames):
+        if not _needs_spare(field):
             return field
         return replace(field, spare=max(field.spare, 2 * field.stack * starts_per_row))
 

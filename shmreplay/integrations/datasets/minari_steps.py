@@ -8,9 +8,9 @@ import numpy as np
 
 from shmreplay.collect.envs.spaces import field_of
 from shmreplay.errors import FormatError, SchemaError
-from shmreplay.integrations.datasets.filling import Steps, warn_left_out
+from shmreplay.integrations.datasets.filling import Steps, is_absent, warn_left_out, zeros
 from shmreplay.schema.fields import Field
-from shmreplay.schema.leaves import Schema
+from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support import checks, nested
 from shmreplay.support.arrays import squeezed
 from shmreplay.support.nested import Path, nest
@@ -50,7 +50,7 @@ def steps_of(episode: Any, schema: Schema) -> Steps:
     for leaf in schema.leaves:
         name, *rest = leaf.path
         part, path = (_PART_OF[name], tuple(rest)) if name in _PART_OF else ("infos", leaf.path)
-        array = _array_at(episode, part, path, leaf.label)
+        array = _array_at(episode, part, path, leaf)
         # Not every dataset has an info for the reset.
         lengths = {"observations": [count + 1], "infos": [count, count + 1]}.get(part, [count])
         if len(array) not in lengths:
@@ -63,31 +63,32 @@ def steps_of(episode: Any, schema: Schema) -> Steps:
     return steps
 
 
-def _array_at(episode: Any, part: str, path: Path, label: str) -> np.ndarray:
+def _array_at(episode: Any, part: str, path: Path, leaf: Leaf) -> np.ndarray:
     value = getattr(episode, part)
     found = dict(nested.leaves({} if value is None else value, tuples=True))
+    if leaf.field.mutable and is_absent(path, found):
+        return zeros(leaf, len(episode))
     if path not in found:
         raise SchemaError(
-            f"fields names {[label]}, but the {part} of episode {episode.id} have "
+            f"fields names {[leaf.label]}, but the {part} of episode {episode.id} have "
             f"{['.'.join(other) or 'one array' for other in found]}"
         )
     return np.atleast_1d(found[path])
 
 
 def usual_schema(dataset: Any) -> Schema:
-    """The six usual fields, widened where a value would be rounded."""
+    """The six usual fields less those of an empty space, widened where a value would be rounded."""
     first = next(episodes(dataset))
     obs = _field_of(dataset.observation_space, "obs")
-    schema = Schema(
-        {
-            "obs": obs,
-            "action": _field_of(dataset.action_space, "action"),
-            "reward": Field(squeezed(first.rewards.shape[1:])),
-            "next_obs": obs,
-            "terminated": Field(squeezed(first.terminations.shape[1:]), bool),
-            "truncated": Field(squeezed(first.truncations.shape[1:]), bool),
-        }
-    )
+    fields = {
+        "obs": obs,
+        "action": _field_of(dataset.action_space, "action"),
+        "reward": Field(squeezed(first.rewards.shape[1:])),
+        "next_obs": obs,
+        "terminated": Field(squeezed(first.terminations.shape[1:]), bool),
+        "truncated": Field(squeezed(first.truncations.shape[1:]), bool),
+    }
+    schema = Schema({name: field for name, field in fields.items() if field})
     dtypes = {leaf.path: leaf.field.dtype for leaf in schema.leaves}
     for episode in episodes(dataset):
         for path, values in steps_of(episode, schema).items():
@@ -108,12 +109,12 @@ def _would_round(dtype: np.dtype, values: np.ndarray) -> bool:
 
 
 def _field_of(space: Any, name: str) -> Any:
-    """The fields for those parts of a space that hold numbers."""
+    """The fields for those parts of a space that hold numbers, which is `{}` if it is empty."""
     parts = dict(nested.leaves(_plain(space)))
     odd = [path for path, part in parts.items() if part.shape is None]
     usable = [path for path, part in parts.items() if path not in odd and math.prod(part.shape)]
     if not usable:
-        return field_of(space, label=name)  # It says what is wrong.
+        return field_of(space, label=name)  # It refuses a space that is not empty.
     warn_left_out([(name, *path) for path in odd])
     return nest((path, field_of(parts[path], label=".".join((name, *path)))) for path in usable)
 

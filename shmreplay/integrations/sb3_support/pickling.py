@@ -14,7 +14,7 @@ from shmreplay.support.warning import warn
 
 def to_bytes(buffer: ReplayBuffer, directory: Directory) -> np.ndarray:
     with _scratch_file(directory) as path:
-        buffer.save(path)
+        buffer.save(path, hold=True)
         # The mapping outlives the file, and is pickled without a copy in memory.
         return np.asarray(np.memmap(path, mode="r"))
 

@@ -128,9 +128,12 @@ def test_calls_out_of_turn_are_refused_before_they_confuse_the_env(make_buffer):
         recorder.reset()
 
 
-def test_every_sampled_stack_is_what_the_env_returned_while_writers_wrap_the_ring(make_buffer):
+@pytest.mark.parametrize("compress", [False, True], ids=["plain", "compressed"])
+def test_every_sampled_stack_is_what_the_env_returned_while_writers_wrap_the_ring(
+    make_buffer, compress
+):
     capacity, steps, batch_size = 256, 600, 4
-    fields = sr.fields_for(breakout(1), stack=4)
+    fields = sr.fields_for(breakout(1), stack=4, compress=compress)
     # The limit keeps the sampling in step with the writing, however the cores are shared.
     pace = sr.RateLimit(2, min_size=32, slack=64, timeout=90)
     buffer = make_buffer(capacity, fields, priority=sr.Proportional(), rate_limit=pace, seed=0)
@@ -165,6 +168,7 @@ def test_every_sampled_stack_is_what_the_env_returned_while_writers_wrap_the_rin
     assert len(unknown) <= 3 * len(streams)
     stats = buffer.stats()
     assert stats["added"] > 4 * capacity and stats["episodes"] >= 4 and stats["breaks"] == 0
+    assert stats["frame_ratio"] > 2 if compress else stats["frame_ratio"] == 1
 
 
 def test_a_lost_answer_costs_two_steps_and_an_unanswered_action_ends_the_recording(make_buffer):

@@ -152,3 +152,17 @@ def test_keys_that_are_equal_as_strings_are_refused():
 def test_something_that_is_no_env_is_refused():
     with pytest.raises(TypeError, match="observation_space"):
         sr.fields_for("CartPole-v1")
+
+
+@pytest.mark.parametrize(("stack", "frames"), [(None, 1), (2, 2)])
+def test_compress_reaches_the_images_of_observations_and_nothing_else(stack, frames):
+    expected = sr.fields_for(Mixed(3))
+    for name in ("obs", "next_obs"):
+        expected[name]["image"] = sr.Frames((2, 3, 3), stack=frames, compress=True)
+
+    assert sr.fields_for(Mixed(3), stack=stack, compress=True) == expected
+
+
+def test_a_compress_that_is_no_bool_is_refused_even_without_images():
+    with pytest.raises(ValueError, match="compress must be True or False"):
+        sr.fields_for(Counter(1), compress="False")
