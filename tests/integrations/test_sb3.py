@@ -268,7 +268,8 @@ def test_bad_options_are_refused_at_construction(options, message):
     [("sb3", "stable_baselines3"), ("torchrl", "tensordict"), ("minari", "minari")],
 )
 def test_an_integration_without_its_library_names_the_extra(monkeypatch, module, library):
-    for loaded in [name for name in sys.modules if name.startswith(f"{library}.")]:
+    inside = f"{library}.", f"shmreplay.integrations.{module}."
+    for loaded in [name for name in sys.modules if name.startswith(inside)]:
         monkeypatch.delitem(sys.modules, loaded)
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"shmreplay.integrations.{module}", raising=False)

@@ -22,7 +22,7 @@ from support.sb3_models import (
 )
 
 from shmreplay.integrations.sb3 import SharedReplayBuffer
-from shmreplay.integrations.sb3_support.algorithm import hide_warning_that_n_steps_is_ignored
+from shmreplay.integrations.sb3.algorithm import hide_warning_that_n_steps_is_ignored
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

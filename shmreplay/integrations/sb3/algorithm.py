@@ -48,7 +48,8 @@ def hide_warning_that_n_steps_is_ignored() -> None:
     """From 2.9 on, an algorithm says that of every other class, before it constructs it."""
     warnings.filterwarnings(
         "ignore",
-        r"`n_steps=\d+` is ignored because a custom `replay_buffer_class` \(`SharedReplayBuffer`\)",
+        r"`n_steps=\d+` is ignored because a custom `replay_buffer_class` "
+        r"\(`Shared(Her)?ReplayBuffer`\)",
         UserWarning,
         _algorithms.__name__,
     )

@@ -1,4 +1,4 @@
-"""A replay buffer for Stable-Baselines3's off-policy algorithms, in shared memory.
+"""`SharedReplayBuffer`: uniform replay for Stable-Baselines3.
 
 Rows have the fields of `fields_for`, so that a `Recorder` can write beside the algorithm. They get
 the shapes and dtypes of Stable-Baselines3 only when they are sampled.
@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.writer import Writer
 from shmreplay.collect.envs.spaces import Images, transition_fields
-from shmreplay.integrations.sb3_support import algorithm, pickling
+from shmreplay.integrations.sb3 import algorithm, pickling
 from shmreplay.memory.names import Directory
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Schema
@@ -33,11 +33,15 @@ if TYPE_CHECKING:
     from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
     from stable_baselines3.common.vec_env import VecNormalize
 
-__all__ = ["SharedReplayBuffer"]
-
 _buffers: Any = checks.optional_module("stable_baselines3.common.buffers", "sb3")
 
 algorithm.hide_warning_that_n_steps_is_ignored()
+
+
+class Drawn(NamedTuple):
+    rows: Mapping[str, Any]
+    returns: np.ndarray  # Normalised.
+    steps: Any  # How many each return spans, if there is a gamma.
 
 
 class SharedReplayBuffer(_buffers.ReplayBuffer):
@@ -174,7 +178,14 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             step["obs"], step["next_obs"] = self._stored_parts(obs), self._stored_parts(next_obs)
         if "action" in self._fields:
             step["action"] = to_array(action).reshape(-1, *self._fields["action"].shape)
+        self._write(step)
+
+    def _write(self, step: dict[str, Any]) -> None:
         self._writer.add(step)
+
+    def _unwritten(self) -> int:
+        """The rows that were added and are not in `.buffer` yet."""
+        return 0
 
     def _timeouts(self, infos: Any) -> np.ndarray:
         timeouts = np.zeros(self.n_envs, bool)
@@ -201,7 +212,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         Returns:
             The number of rows over `n_envs`, rounded down.
         """
-        return len(self.buffer) // self.n_envs
+        return min((len(self.buffer) + self._unwritten()) // self.n_envs, self.buffer_size)
 
     @property
     def full(self) -> bool:
@@ -211,8 +222,9 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
     @property
     def pos(self) -> int:
         """The steps added for each env, modulo `buffer_size`; it is `size()` until `full`."""
-        steps = self.buffer.stats()["added"] // self.n_envs if self.full else self.size()
-        return steps % self.buffer_size
+        if not self.full:
+            return self.size()
+        return (self.buffer.stats()["added"] + self._unwritten()) // self.n_envs % self.buffer_size
 
     def reset(self) -> None:
         """Drop all rows."""
@@ -251,12 +263,11 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             discounts=self._column(self.gamma**steps) if self.n_steps > 1 else None,
         )
 
-    def _draw(self, batch_size: int, env: Any) -> tuple[Mapping[str, Any], Any, Any]:
-        """Transitions, their normalised returns, and the number of steps that each spans."""
-        seed = int(np.random.random() * 2**53)  # That is the state which `set_random_seed` sets.
+    def _draw(self, batch_size: int, env: Any) -> Drawn:
+        seed = seed_for_a_draw()
         if self.n_steps == 1 or env is None or not env.norm_reward:
             batch = self.buffer.sample(batch_size, n_step=self.n_steps, gamma=self.gamma, seed=seed)
-            return batch, self._normalize_reward(batch["reward"], env), batch.steps
+            return Drawn(batch, self._normalize_reward(batch["reward"], env), batch.steps)
         # VecNormalize clips each reward, so normalising their sum would give another return.
         windows: Any = self.buffer.sample_sequences(batch_size, self.n_steps, seed=seed)
         rewards = self._normalize_reward(windows["reward"], env) * windows.mask
@@ -266,7 +277,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             key: _take(value, first if key in ("obs", "action") else last)
             for key, value in windows.items()
         }
-        return rows, rewards @ self.gamma ** np.arange(self.n_steps), steps
+        return Drawn(rows, rewards @ self.gamma ** np.arange(self.n_steps), steps)
 
     def _observations(self, obs: Any, count: int, env: Any) -> Any:
         space: Any = self.observation_space
@@ -301,6 +312,11 @@ def _with_spare(fields: dict[str, Any], spare: float) -> dict[str, Any]:
         (path, replace(field, spare=spare) if isinstance(field, Frames) else field)
         for path, field in Schema(fields).leaves
     )
+
+
+def seed_for_a_draw() -> int:
+    """From NumPy's global state, which is the one that `set_random_seed` sets."""
+    return int(np.random.random() * 2**53)
 
 
 def _seed_from_numpy() -> int:

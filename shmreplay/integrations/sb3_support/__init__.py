@@ -1,1 +1,0 @@
-"""What the Stable-Baselines3 buffers are made of. Nothing here is public."""
