@@ -31,8 +31,10 @@ def _digest() -> str:
     for two kinds of processor at once can swap their code, unless their files' names differ.
     """
     config = numba.config
-    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    target = platform.machine(), *processor, config.CPU_NAME, config.CPU_FEATURES, config.ENABLE_AVX
+    name, features = config.CPU_NAME or binding.get_host_cpu_name(), config.CPU_FEATURES
+    if features is None:  # With NUMBA_CPU_NAME=generic they are set, and one cache serves all.
+        features = binding.get_host_cpu_features().flatten()
+    target = platform.machine(), name, features, config.ENABLE_AVX
     digest = hashlib.sha256(repr((target, numba.__version__)).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
