@@ -5,20 +5,36 @@ import math
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
+from shmreplay import __version__
 from shmreplay.cli import commands
 from shmreplay.errors import ReplayError
+from shmreplay.support.text import printable
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return the exit status."""
+    """Run one command, as `shmreplay` does in a shell.
+
+    Args:
+        argv: The words after `shmreplay`. By default those of this program.
+
+    Returns:
+        The exit status: 0, or 1 after an error, which is printed.
+
+    Raises:
+        SystemExit: After `--help` or `--version`, or with status 2 for bad arguments.
+    """
     arguments = vars(_parser().parse_args(argv))
     command = arguments.pop("command")
     try:
-        status = command(**arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: commands.complain(f"warning: {message}")
+            status = command(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `shmreplay top | head`. The exit must not flush again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -26,15 +42,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (ReplayError, OSError, ValueError, ImportError, MemoryError) as error:
-        commands.complain(error)
+        commands.complain(str(error))
         return 1
     return status or 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may quote an argument.
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="shmreplay", description="Look at, save and remove shared replay buffers."
     )
+    parser.add_argument("--version", action="version", version=f"shmreplay {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add(name: str, command: Callable[..., int | None]) -> argparse.ArgumentParser:
@@ -73,6 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     save = add("save", commands.save)
     save.add_argument("name", metavar="NAME")
     save.add_argument("path", metavar="FILE", help="the checkpoint, replaced atomically")
+    save.add_argument(
+        "--hold", action="store_true", help="make writers wait rather than overwrite an unsaved row"
+    )
 
     rm = add("rm", commands.rm)
     rm.add_argument("wanted", metavar="NAME", nargs="+")

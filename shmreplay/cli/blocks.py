@@ -2,15 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shmreplay.buffer.access import observe
+from shmreplay.buffer.access import observe, store_of
 from shmreplay.errors import FormatError
 from shmreplay.memory import header, names
 from shmreplay.memory.locks import LockFile
 from shmreplay.memory.system import OpenFile
+from shmreplay.store.seats import Occupant
 
 LIVE, PERSISTENT, DEAD = "live", "persistent", "dead"
 DAMAGED, OTHER_VERSION, FOREIGN = "damaged", "other version", "foreign"
@@ -18,16 +19,18 @@ DAMAGED, OTHER_VERSION, FOREIGN = "damaged", "other version", "foreign"
 
 @dataclass
 class Found:
-    """One file. Only a live or persistent buffer has `stats`; `problem` explains a bad state."""
+    """One file. Only a live or persistent buffer has `stats` and `occupants`."""
 
     name: str
     path: str
     file: os.stat_result
     state: str = FOREIGN
     kind: str | None = None
+    token: str | None = None  # Tells it from a later block of the same name.
     in_use: bool = False
     stats: dict[str, Any] | None = None
-    problem: str = ""
+    occupants: Sequence[Occupant] = ()
+    problem: str = ""  # What explains a bad state.
 
 
 def survey(directory: names.Directory, only: Collection[str] = ()) -> list[Found]:
@@ -50,6 +53,7 @@ def examine(name: str, directory: names.Directory) -> Found:
         if found.kind == "buffer" and found.state != DEAD:
             with observe(name, directory) as buffer:
                 found.stats = buffer.stats()
+                found.occupants = store_of(buffer).seats.occupants()
     except FileNotFoundError:
         raise
     except FormatError as error:
@@ -71,7 +75,7 @@ def _read_header(found: Found, file: OpenFile) -> None:
     version = int.from_bytes(start.removeprefix(header.MAGIC), "little")
     found.state = DAMAGED if version in (0, *header.LAYOUT_VERSIONS) else OTHER_VERSION
     block_header = header.read(file, found.path)
-    found.kind = block_header.kind
+    found.kind, found.token = block_header.kind, block_header.token
     if names.is_dead(block_header, LockFile(file)):
         found.state = DEAD
     else:

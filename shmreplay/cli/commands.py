@@ -13,13 +13,18 @@ import time
 from shmreplay import checkpoint, kernels
 from shmreplay.buffer.access import observe
 from shmreplay.cli import blocks
-from shmreplay.memory import names
+from shmreplay.kernels.jit import Kernel
+from shmreplay.memory import files, names
 from shmreplay.schema.leaves import Schema
 from shmreplay.support import checks
+from shmreplay.support.text import printable
 
 
-def complain(error: Exception) -> None:
-    print(f"shmreplay: {error}", file=sys.stderr)
+def complain(message: str) -> None:
+    """Print an error or a warning, whose advice may be worded for Python."""
+    print(
+        f"shmreplay: {printable(message.replace('Pass hold=True', 'Pass --hold'))}", file=sys.stderr
+    )
 
 
 def ls(directory: names.Directory) -> None:
@@ -54,7 +59,7 @@ def info(name: str, directory: names.Directory, as_json: bool) -> None:
 
 
 def top(wanted: list[str], directory: names.Directory, interval: float, count: int | None) -> None:
-    """Watch fill, rows in and out, replay ratio and attached processes."""
+    """Watch fill, rows in and out, replay ratio, and what each process does."""
     checks.optional_module("rich", "cli")
     from shmreplay.cli import monitor
 
@@ -71,15 +76,15 @@ def show(name: str, directory: names.Directory, output: str | None, rows: int) -
         figure = picture.draw(buffer, rows)
     path = output or f"{name}.png"
     figure.savefig(path, format=None if os.path.splitext(path)[1] else "png")
-    print(f"wrote {path}")
+    print(f"wrote {printable(path)}")
 
 
-def save(name: str, path: str, directory: names.Directory) -> None:
-    """Write a checkpoint of a buffer, without pausing its writers."""
+def save(name: str, path: str, directory: names.Directory, hold: bool) -> None:
+    """Write a checkpoint of a buffer while its writers go on."""
     progress = sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
     with observe(name, directory) as buffer:
-        buffer.save(path, progress=progress)
-    print(f"saved {checkpoint.describe(path)['size']:,} rows to {path}")
+        rows = buffer.save(path, progress=progress, hold=hold)
+    print(f"saved {rows:,} rows to {printable(path)}")
 
 
 def rm(wanted: list[str], directory: names.Directory, force: bool) -> int:
@@ -89,7 +94,7 @@ def rm(wanted: list[str], directory: names.Directory, force: bool) -> int:
         try:
             blocks.remove(name, directory, force)
         except (OSError, ValueError) as error:
-            complain(error)
+            complain(str(error))
             status = 1
         else:
             print(f"removed {name}")
@@ -100,11 +105,20 @@ def warm() -> None:
     """Compile every kernel into Numba's cache, so that no later program waits for that."""
     started = time.monotonic()
     count = kernels.warm_up()
-    print(f"{count} kernels are ready, after {time.monotonic() - started:.0f} s")
+    folders = [x.dispatcher.stats.cache_path for x in kernels.everything() if isinstance(x, Kernel)]
+    if None in folders:
+        raise OSError(
+            "the kernels could not be kept, since Numba found no folder to write to. Set "
+            "NUMBA_CACHE_DIR to one, here and for the programs that follow."
+        )
+    folder = printable(os.path.commonpath(folders))
+    print(f"{count} kernels are ready in {folder}, after {time.monotonic() - started:.0f} s")
 
 
 def clean(directory: names.Directory) -> None:
-    """Remove the blocks whose creator was killed, and no others."""
+    """Remove the blocks and half-made files whose maker was killed, and no others."""
     names.list_names(directory)  # A mistyped directory is an error, not a clean one.
-    removed = names.remove_dead(directory)
-    print("\n".join(f"removed {name}" for name in removed) or "no dead blocks")
+    drafts = sorted(files.remove_drafts(names.resolve(directory)))
+    removed = [*map(printable, names.remove_dead(directory))]
+    removed += [f"the half-made file {printable(draft)}" for draft in drafts]
+    print("\n".join(f"removed {each}" for each in removed) or "no dead blocks")

@@ -2,18 +2,19 @@
 
 import contextlib
 import itertools
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
 from shmreplay.buffer.access import observe
 from shmreplay.cli import blocks, tables
 from shmreplay.memory import names
+from shmreplay.store.seats import Occupant
 
 _MAX_PIDS = 8
 
@@ -23,6 +24,16 @@ class Reading(NamedTuple):
 
     time: float
     buffers: dict[str, blocks.Found]
+
+
+@dataclass
+class Work:
+    """What one process has done with one buffer since the last reading."""
+
+    pid: int
+    idle_seconds: int
+    added: int = 0
+    sampled: int = 0
 
 
 def watch(
@@ -59,34 +70,55 @@ def view(now: Reading, before: Reading | None, bars: bool) -> RenderableType:
     if not now.buffers:
         return "no live buffers"
     counts = map(tables.numbers, ("FILL", "ROWS", "IN/s", "OUT/s", "RATIO"))
-    table = tables.new_table("NAME", *[""] * bars, *counts, "PROCESSES")
+    buffers = tables.new_table("NAME", *[""] * bars, *counts, "PROCESSES")
+    processes = tables.new_table("NAME", *map(tables.numbers, ("PID", "IN/s", "OUT/s", "IDLE")))
     for name, block in now.buffers.items():
-        stats = block.stats
+        stats, old = block.stats, _earlier(block, before)
         assert stats
+        seconds = now.time - before.time if before and old else None
+        earlier = old.stats if old and old.stats else stats
         bar = ProgressBar(stats["capacity"], stats["size"], 10, complete_style="green")
-        table.add_row(
+        buffers.add_row(
             name,
             *[bar] * bars,
             f"{stats['size'] / stats['capacity']:.0%}",
             f"{stats['size']:,}",
-            _rate(name, "added", now, before),
-            _rate(name, "sampled", now, before),
+            *(_rate(stats[key] - earlier[key], seconds) for key in ("added", "sampled")),
             f"{stats['sampled'] / stats['added']:,.2f}" if stats["added"] else "-",
-            _processes(stats["pids"]),
+            _processes(sorted(set(stats["pids"]))),
         )
-    return table
+        for work in _work(block.occupants, old.occupants if old else ()):
+            rates = _rate(work.added, seconds), _rate(work.sampled, seconds)
+            processes.add_row(name, str(work.pid), *rates, f"{work.idle_seconds:,} s")
+    return Group(buffers, "", processes) if processes.rows else buffers
 
 
-def _rate(name: str, counter: str, now: Reading, before: Reading | None) -> str:
-    if before is None or name not in before.buffers:
+def _earlier(block: blocks.Found, before: Reading | None) -> blocks.Found | None:
+    """The same buffer in the last reading, unless its name has gone to a new one since."""
+    old = before.buffers.get(block.name) if before else None
+    return old if old and old.token == block.token else None
+
+
+def _work(handles: Sequence[Occupant], earlier: Sequence[Occupant]) -> list[Work]:
+    """Each process's work through all its handles. The longest idle, which may be stuck, lead."""
+    known = {(handle.seat, handle.pid): handle for handle in earlier}
+    processes: dict[int, Work] = {}
+    for seat, pid, added, sampled, idle_seconds in handles:
+        old = known.get((seat, pid))
+        if old and added >= old.added and sampled >= old.sampled:  # Else it was opened since.
+            added, sampled = added - old.added, sampled - old.sampled
+        work = processes.setdefault(pid, Work(pid, int(idle_seconds)))
+        work.idle_seconds = min(work.idle_seconds, int(idle_seconds))
+        work.added += added
+        work.sampled += sampled
+    return sorted(processes.values(), key=lambda work: (-work.idle_seconds, work.pid))
+
+
+def _rate(rows: int, seconds: float | None) -> str:
+    """A slow process must not look like one that has stopped."""
+    if seconds is None:
         return "-"
-    new, old = now.buffers[name], before.buffers[name]
-    assert new.stats
-    assert old.stats
-    growth = new.stats[counter] - old.stats[counter]
-    if growth < 0 or not os.path.samestat(new.file, old.file):  # The name has a new buffer.
-        return "-"
-    return f"{growth / (now.time - before.time):,.0f}"
+    return f"{rows / seconds:.1g}" if 0 < rows < seconds else f"{rows / seconds:,.0f}"
 
 
 def _processes(pids: list[int]) -> str:

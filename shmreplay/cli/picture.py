@@ -14,6 +14,7 @@ from shmreplay.errors import EmptyError
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support import nested
+from shmreplay.support.text import printable
 
 _MIN_SIDE = 5  # Anything smaller is taken for channels or features.
 _MAX_FIELDS = 3
@@ -115,7 +116,7 @@ def _draw_frames(
     panel: SubFigure, leaf: Leaf, planes: list[np.ndarray], captions: list[str]
 ) -> None:
     """One column per row, with its frames from oldest to newest going down."""
-    title = f"{leaf.label}: {leaf.field.dtype.name} {leaf.field.shape}"
+    title = f"{printable(leaf.label)}: {leaf.field.dtype.name} {leaf.field.shape}"
     panel.suptitle(title, x=0.005, ha="left", fontsize=10, parse_math=False)
     grid = panel.subplots(len(planes), max(len(captions), 1), squeeze=False)
     for cell in grid.flat:
@@ -152,7 +153,8 @@ def _draw_histograms(
     right.hist(values, _even_bins(values), color=_COLOUR, log=bool(values.size))
     if values.size:
         right.set_ylim(bottom=0.5)  # Or the axis starts at the rarest value's bar, and hides it.
-    _label(right, f"{leaf.label} in the newest {len(batch.ids):,} rows", leaf.label, "values")
+    label = printable(leaf.label)
+    _label(right, f"{label} in the newest {len(batch.ids):,} rows", label, "values")
 
 
 def _draw_priorities(axes: Axes, priorities: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shmreplay.cli import blocks
-from shmreplay.schema.fields import Frames
+from shmreplay.schema.fields import Field, Frames
 from shmreplay.schema.leaves import Schema
 from shmreplay.support.text import printable
 
@@ -39,7 +39,7 @@ def numbers(header: str) -> Column:
 def print_listing(found: list[blocks.Found], folder: str) -> None:
     console = new_console()
     if not found:
-        console.print(f"no blocks in {folder}")
+        console.print(f"no blocks in {printable(folder)}")
         return
     table = new_table(
         "NAME", "KIND", "STATE", *map(numbers, ("ROWS", "CAPACITY", "SIZE", "HANDLES"))
@@ -68,14 +68,18 @@ def print_details(title: str, stats: dict[str, Any], schema: Schema) -> None:
     for key, value in stats.items():
         if key != "name":
             facts.add_row(key, _fact(key, value, stats))
-    fields = new_table("FIELD", "SHAPE", "DTYPE", "FRAMES")
+    fields = new_table("FIELD", "SHAPE", "DTYPE", "OPTIONS")
     for leaf in schema.leaves:
         field = leaf.field
-        frames = ""
-        if isinstance(field, Frames):
-            frames = f"stack={field.stack}, axis={field.axis}, spare={field.spare:g}"
-        fields.add_row(printable(leaf.label), str(field.shape), field.dtype.name, frames)
+        fields.add_row(printable(leaf.label), str(field.shape), field.dtype.name, _options(field))
     new_console().print(facts, "", fields)
+
+
+def _options(field: Field) -> str:
+    if not isinstance(field, Frames):
+        return "mutable=True" if field.mutable else ""
+    room = "compress=True" if field.compress else f"spare={field.spare:g}"
+    return f"stack={field.stack}, axis={field.axis}, {room}"
 
 
 def _fact(key: str, value: Any, stats: dict[str, Any]) -> str:
@@ -92,6 +96,8 @@ def _fact(key: str, value: Any, stats: dict[str, Any]) -> str:
             return "yes" if value else "no"
         case _, int():
             return f"{value:,}"
+        case _, float():
+            return f"{value:,.2f}"
         case _, list():
             return " ".join(map(str, value))
         case _, dict():
