@@ -6,7 +6,7 @@ ARGS ?=
 
 unexport PYTHONDONTWRITEBYTECODE # The tests start many interpreters.
 
-.PHONY: demo test lint bench verify soak
+.PHONY: demo test lint bench reference verify soak
 
 demo: $(VENV)/.has-examples
 	$(VENV)/bin/python examples/atari_apex.py $(ARGS)
@@ -22,6 +22,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 bench: $(BENCH_VENV)/.has-bench
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+reference: $(VENV)/.has-test
+	PYTHONPATH=tests $(VENV)/bin/python -m support.reference
 
 # Needs spin and a C compiler.
 verify:

@@ -1,14 +1,11 @@
-"""The code shown in the README and the docs runs, and the reference agrees with the package."""
+"""The code shown in the README and the docs runs, and their links lead somewhere."""
 
-import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-import shmreplay as sr
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,37 +41,3 @@ def test_readme_lists_every_page():
     readme = PAGES[0].read_text()
 
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-
-
-def public_objects():
-    for name in sr.__all__:
-        member = getattr(sr, name)
-        yield name, member
-        if inspect.isclass(member):
-            for method in vars(member):
-                value = getattr(member, method)
-                if not method.startswith("_") and (callable(value) or isinstance(value, property)):
-                    yield f"{name}.{method}", value
-
-
-def reference_line(name, member):
-    """The call and the first paragraph of its docstring, as the reference shows them."""
-    made_elsewhere = member in (sr.Batch, sr.Writer)
-    is_error = inspect.isclass(member) and issubclass(member, Exception)
-    if callable(member) and not made_elsewhere and not is_error:
-        bare = [
-            parameter.replace(annotation=parameter.empty)
-            for parameter in inspect.signature(member).parameters.values()
-            if parameter.name != "self"
-        ]
-        name += str(inspect.Signature(bare)).replace("'", '"')
-    summary = " ".join(inspect.getdoc(member).split("\n\n")[0].split())
-    return f"- `{name}`: {summary}"
-
-
-def test_reference_has_each_public_name_with_its_signature_and_docstring():
-    lines = (ROOT / "docs" / "reference.md").read_text().splitlines()
-
-    listed = sorted(line for line in lines if line.startswith("- `"))
-
-    assert listed == sorted(reference_line(*entry) for entry in public_objects())

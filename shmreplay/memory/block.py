@@ -123,8 +123,8 @@ class Block:
 
         if not waiting.poll(look, timeout):
             raise FileNotFoundError(
-                f"no {kind} block named {name!r} is in {os.path.dirname(path)}. Its creator must "
-                "be running and have it open, unless it was created with persist=True."
+                f"no {kind} block named {name!r} is in {text.printable(os.path.dirname(path))}. "
+                "Its creator must be running and have it open, unless it has persist=True."
             )
         return found.pop()
 

@@ -129,6 +129,20 @@ def test_changed_ids_links_and_frame_ids_are_refused_or_give_a_sound_buffer(load
     assert outcomes["refused"] > 500
 
 
+@pytest.mark.parametrize("part", ["manifest", "rows", "segments"])
+def test_a_changed_checkpoint_with_compressed_frames_is_refused_or_sound(load, part):
+    members = mutations.members_of((FIXTURES / "checkpoint-v2.npz").read_bytes())
+    mutate = {
+        "manifest": mutations.in_manifest,
+        "rows": mutations.in_records,
+        "segments": mutations.in_segments,
+    }[part]
+
+    outcomes = fuzz(400, lambda rng: mutate(rng, members, version=2), load, assert_usable)
+
+    assert outcomes["refused"] > 40 and outcomes["opened"] > 10
+
+
 def test_changed_header_bytes_are_refused_or_change_nothing(attach):
     used = len(BLOCK[: header.PAGE].rstrip(b"\0"))
 

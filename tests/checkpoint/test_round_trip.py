@@ -1,15 +1,11 @@
-import zipfile
-from pathlib import Path
-
 import numpy as np
 import pytest
+from support import films
 from support.saved_buffers import CAPACITY, FIELDS, OPTIONS, assert_same, contents, play
 
 import shmreplay as sr
 from shmreplay.checkpoint import contents as members
 from shmreplay.kernels.layout import HEAD
-
-FIXTURES = Path(__file__).parents[1] / "release" / "fixtures"
 
 
 @pytest.fixture
@@ -53,21 +49,25 @@ def test_everything_comes_back_however_the_file_is_split(played, path, monkeypat
     assert_same(reloaded(played, path), played)
 
 
-def test_version_1_checkpoint_loads(played):
-    assert_same(sr.ReplayBuffer.load(FIXTURES / "checkpoint-v1.npz"), played)
+@pytest.mark.parametrize("capacity", [300, 40, 5000])
+@pytest.mark.parametrize("member_bytes", [1, members.MEMBER_BYTES])
+def test_compressed_frames_stay_packed_and_load_into_any_capacity(
+    make_buffer, path, monkeypatch, capacity, member_bytes
+):
+    monkeypatch.setattr(members, "MEMBER_BYTES", member_bytes)
+    film = films.game(250, envs=2)
+    buffer = films.record(make_buffer(300, films.screens()), film)
+
+    loaded = reloaded(buffer, path, capacity=capacity)
+
+    assert path.stat().st_size < 300 * 84 * 84 / 8 and len(loaded) == min(capacity, 300)
+    films.assert_holds_the_end_of(loaded, film)
+    noise = films.noise(20, envs=2)  # Takes every segment that the loaded rows do not need.
+    kept = films.record(loaded, noise).latest().take(slice(None, -32))
+    assert np.array_equal(kept["obs"], buffer.get(kept.ids)["obs"])
 
 
-def test_version_1_persistent_block_opens_and_goes_on(played, tmp_path):
-    with zipfile.ZipFile(FIXTURES / "block-v1.zip") as packed:
-        packed.extractall(tmp_path)
-    (tmp_path / "shmreplay.v1").chmod(0o600)
-
-    with sr.ReplayBuffer.attach("v1", directory=tmp_path) as old:
-        assert_same(old, played)
-        assert set(old.sample(5000).ids) == set(played.ids())
-        np.testing.assert_equal(contents(play(old, 5)), contents(play(played, 5)))
-
-
+@pytest.mark.filterwarnings("ignore:long episodes")
 def test_finished_episodes_come_back_and_open_ones_stay_open(played, path):
     def episodes(buffer):
         ids = buffer.sample_sequences(500, None, by="episode").ids

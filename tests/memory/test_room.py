@@ -3,10 +3,11 @@
 import errno
 import os
 import re
-import shutil
+import resource
+from pathlib import Path
 
 import pytest
-from support.processes import python, run
+from support.processes import Child, python, run, with_small_shm
 
 import shmreplay as sr
 from shmreplay.memory import room
@@ -26,9 +27,7 @@ def assert_names_the_mount(message):
 
 
 def test_a_small_mount_refuses_a_large_buffer():
-    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
-    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or run([*container, "true"]).returncode:
+    if not (container := with_small_shm("64m")):
         pytest.skip("needs a private mount namespace")
     source = """
         import os, numpy as np, shmreplay as sr
@@ -131,3 +130,27 @@ def test_a_block_on_a_disk_may_exceed_the_memory_limit(machine, make_buffer, tmp
         pytest.skip("the temporary directory is in shared memory")
     machine(LIMITS["own group"])
     assert make_buffer(20, MEGABYTE_ROWS, directory=tmp_path).nbytes > 20 * MIB
+
+
+def test_a_size_beyond_64_bits_is_a_memory_error_too():
+    with pytest.raises(MemoryError, match="lower the capacity"):
+        sr.ReplayBuffer(2**36, {"x": sr.Field(2**28, "uint8")})
+
+
+def test_advice_to_compress_is_given_only_where_it_would_help():
+    for field, helps in ((sr.Field(), False), (sr.Field((84, 84), "uint8"), True)):
+        with pytest.raises(MemoryError) as error:
+            sr.ReplayBuffer(2**36, {"x": field})
+        assert ("compress=True" in str(error.value)) == helps
+
+
+def test_a_limit_on_addresses_is_named_and_not_taken_for_a_full_mount(tmp_path):
+    def create():
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 32 * MIB, resource.RLIM_INFINITY))
+        with pytest.raises(MemoryError, match="ulimit -v"):
+            sr.ReplayBuffer(40, MEGABYTE_ROWS, directory=tmp_path)
+
+    with Child(create) as child:
+        assert child.join() == 0
+    assert not list(tmp_path.iterdir())

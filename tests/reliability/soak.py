@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from support.insides import Insides
 from support.processes import Child, shared_array, wait_until
-from support.self_checking import GAMMA, check, fields, rows, tape
+from support.self_checking import GAMMA, check, fields, notes, rows, tape
 
 import shmreplay as sr
 from shmreplay import kernels
@@ -27,10 +27,11 @@ PAUSE_SECONDS = 0.001, 2.0  # From a moment to several laps.
 ROUNDS_PER_CHORE = 25
 SECONDS_PER_SAVE = 3.0
 MEMORY_LEEWAY = 32 << 20
+CALLS_TO_MEND = 200  # Each does at least one piece of a repair.
 LEAST_P_VALUE = 1e-6
 
 # What each worker's place on the board holds. Only that worker adds to its counts.
-COUNTS = ("rows checked", "saves", "saves overtaken")
+COUNTS = ("rows checked", "rows changed", "saves", "saves overtaken")
 PLACE = np.dtype([("beat", "f8"), ("sprint", "i8"), ("quit", "i8"), *((x, "i8") for x in COUNTS)])
 
 
@@ -54,25 +55,39 @@ def learn(buffer, place, path, rng):
         lambda: buffer.sample(32, replace=False),
         lambda: buffer.sample_sequences(8, 6, burn_in=2),
         lambda: buffer.sample_sequences(4, 6, by="episode"),
+        lambda: buffer.sample_sequences(8, 6, burn_in=2, pad=False),
+        lambda: buffer.sample(32, future=sr.Future()),
     )
     next_save = time.monotonic() + rng.uniform(0, SECONDS_PER_SAVE)
     while not place["quit"]:
         with contextlib.suppress(sr.EmptyError):  # Just after clear().
             batch = draws[rng.integers(len(draws))]()
             place["rows checked"] += check(batch)
+            if batch.future:
+                check_later(batch)
             priorities = rng.lognormal(0, 2, (2, *batch.ids.shape))
+            changes = notes(batch["stream"], batch["step"], rng.integers(1, 100))
             for turn in range(200 if place["sprint"] else 1):
                 buffer.update_priorities(batch.ids, priorities[turn % 2])
+                if "note" in batch:
+                    place["rows changed"] += buffer.update(batch.ids, changes)
         place["beat"] = time.monotonic()
         if time.monotonic() > next_save:
-            save(buffer, place, path)
+            save(buffer, place, path, hold=bool(rng.integers(2)))
             next_save = time.monotonic() + SECONDS_PER_SAVE
 
 
-def save(buffer, place, path):
+def check_later(batch):
+    later = batch.future
+    check(sr.Batch(later, batch.ids, None, None))
+    assert np.array_equal(later["stream"], batch["stream"]), "a later row is from another stream"
+    assert np.array_equal(later["step"], batch["step"] + batch.offset), "a later row is misplaced"
+
+
+def save(buffer, place, path, hold=False):
     warnings.filterwarnings("ignore", "writers overtook the save")
     try:
-        buffer.save(path)
+        buffer.save(path, hold=hold)
         place["saves"] += 1
     except sr.ReplayError as error:
         if "before it could be saved" not in str(error):
@@ -209,7 +224,8 @@ class Soak:
         self.figures["rows added"] = buffer.stats()["added"]
         self.audit()
         time.sleep(1)
-        buffer.sample(1)
+        for _ in range(CALLS_TO_MEND):
+            buffer.sample(1)
         assert insides.is_mended(), "a second after the last death, something is not mended"
         assert buffer.stats()["handles"] == 1
         assert sum(map(check, buffer.epoch(1024))) == len(buffer.ids())
@@ -234,12 +250,13 @@ class Soak:
         assert descriptors <= held_by_a_save, f"{descriptors} descriptors leaked"
 
 
-def soak(seconds, seed):
+def soak(seconds, seed, plain=False):
     """Return the figures of a run, or raise `AssertionError` at the first broken promise."""
     kernels.warm_up()
+    declared = fields(*STACK, compress=not plain, mutable=not plain)
     with (
         tempfile.TemporaryDirectory() as folder,
-        sr.ReplayBuffer(CAPACITY, fields(*STACK), priority=sr.Proportional(), seed=seed) as buffer,
+        sr.ReplayBuffer(CAPACITY, declared, priority=sr.Proportional(), seed=seed) as buffer,
     ):
         return Soak(buffer, Path(folder, "soak.npz"), seed).run(seconds)
 
@@ -248,13 +265,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="at least 1 (default: 600)")
     parser.add_argument("--seed", type=int, default=0, help="fixes the victims and the pauses")
+    parser.add_argument("--plain", action="store_true", help="no compression or mutable fields")
     options = parser.parse_args()
     if options.seconds < 1 or options.seed < 0:
         parser.error("--seconds must be at least 1, and --seed at least 0")
     print(f"{WRITERS} writers and {LEARNERS} learners, {options.seconds:g} s, seed {options.seed}")
     sys.stdout.flush()
     started = time.monotonic()
-    figures = soak(options.seconds, options.seed)
+    figures = soak(options.seconds, options.seed, options.plain)
     for name, value in sorted(figures.items()):
         print(f"{name:32}{round(value, 4):>16,}")
     print(f"No bad row, no hang and no row lost early in {time.monotonic() - started:.0f} s.")

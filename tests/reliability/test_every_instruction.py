@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.insides import Insides
 from support.processes import shared_array
-from support.self_checking import GAMMA, check, fields, rows
+from support.self_checking import GAMMA, check, fields, notes, rows
 from support.stepping import Stepped, can_step
 
 import shmreplay as sr
@@ -25,10 +26,28 @@ def _needs_a_debugger():
         pytest.skip("needs ptrace on x86-64")
 
 
+THREE_TREES = sr.Proportional(alpha=1, eps=0, normalize="buffer", initial="max_stored")
+KINDS = {
+    "plain": {},
+    "three_trees": {"priority": THREE_TREES},
+    "compressed": {"compress": True},
+    "mutable": {"mutable": True},
+}
+
+
+def of_kinds(*kinds):
+    return pytest.mark.parametrize("buffer", kinds, indirect=True)
+
+
 @pytest.fixture
-def buffer(make_buffer, tmp_path):
-    priority = sr.Proportional(alpha=1, eps=0)
-    made = make_buffer(CAPACITY, fields(), priority=priority, persist=True, directory=tmp_path)
+def buffer(request, make_buffer, tmp_path):
+    options = {"priority": sr.Proportional(alpha=1, eps=0)} | KINDS[
+        getattr(request, "param", "plain")
+    ]
+    priority = options.pop("priority")
+    made = make_buffer(
+        CAPACITY, fields(**options), priority=priority, persist=True, directory=tmp_path
+    )
     for _ in range(2):
         made.extend(LAP, priority=1 + LAP["step"])
     return made
@@ -44,6 +63,30 @@ def adder(buffer):
         buffer.add(first)
 
     return Stepped(lambda: buffer.add(second, priority=500.0), start_episode), acknowledged
+
+
+def newcomer(buffer):
+    """Adds a first row as a new thread would, so that it takes over two segments of the heap."""
+    row, acknowledged = rows(1, 0), shared_array(1)
+
+    def start_over(row_id):
+        acknowledged[0], buffer._threads.local = row_id, threading.local()
+        buffer._threads.appender()
+
+    return Stepped(lambda: buffer.add(row, priority=500.0), start_over), acknowledged
+
+
+def changer(buffer):
+    """Gives two rows' mutable fields new values in each call."""
+    ids, salt = shared_array(2), shared_array(1)
+    ids[:], salt[0] = buffer.ids()[[3, 39]], 1
+
+    def next_salt(updated):
+        salt[0] += 1
+
+    # Whichever rows the ids name, each is from stream 0 and these steps.
+    steps = buffer.get(ids)["step"]
+    return Stepped(lambda: buffer.update(ids, notes(0, steps, salt[0])), next_salt), ids
 
 
 def updater(buffer):
@@ -77,15 +120,24 @@ def assert_rows_stay(insides, acknowledged):
     check(insides.buffer.get(due))
 
 
-@pytest.mark.parametrize("start", [adder, updater, clearer, repairer])
+@pytest.mark.parametrize(
+    ("start", "buffer"),
+    [
+        *itertools.product([adder, updater, clearer, repairer], ["three_trees"]),
+        (adder, "compressed"),
+        (newcomer, "compressed"),
+        (changer, "mutable"),
+    ],
+    indirect=["buffer"],
+)
 def test_a_kill_at_any_instruction_is_mended_by_the_next_call(buffer, tmp_path, start):
     """A copy of the block is what a kill leaves: the same bytes, and nobody's lock."""
     child, _ = start(buffer)
-    block = Insides(buffer).store.block
-    header = Path(block.path).read_bytes()[: -len(block.body)]
+    store = Insides(buffer).store
+    header = Path(store.block.path).read_bytes()[: store.block.header.body_offset]
     with child:
         acknowledged = buffer.ids()[: 0 if start is clearer else None]
-        copies = (block.body.tobytes() for _ in child.steps())
+        copies = (store.body[: store.block.nbytes - len(header)].tobytes() for _ in child.steps())
         states = [state for state, _ in itertools.groupby(copies)]
 
     assert len(states) > 10
@@ -102,10 +154,20 @@ def test_a_kill_at_any_instruction_is_mended_by_the_next_call(buffer, tmp_path, 
             assert np.array_equal(survivor.extend(LAP)[-CAPACITY:], survivor.ids())
 
 
-@pytest.mark.parametrize("meanwhile", [EPISODE, LAP], ids=["a_few_rows", "a_lap"])
-def test_a_writer_paused_at_any_instruction_delays_and_damages_nothing(buffer, meanwhile):
+@pytest.mark.parametrize(
+    ("start", "buffer", "meanwhile"),
+    [
+        (adder, "plain", EPISODE),
+        (adder, "plain", LAP),
+        (adder, "compressed", LAP),
+        (newcomer, "compressed", LAP),
+    ],
+    ids=["a_few_rows", "a_lap", "compressed", "taking_a_segment"],
+    indirect=["buffer"],
+)
+def test_a_writer_paused_at_any_instruction_delays_and_damages_nothing(start, buffer, meanwhile):
     insides = Insides(buffer)
-    child, its_id = adder(buffer)
+    child, its_id = start(buffer)
     with child:
         for finish in child.pauses():
             acknowledged = np.append(buffer.ids(), buffer.extend(meanwhile))
@@ -115,6 +177,46 @@ def test_a_writer_paused_at_any_instruction_delays_and_damages_nothing(buffer, m
             assert insides.is_mended()
 
 
+@of_kinds("mutable")
+def test_a_change_that_is_paused_at_any_instruction_is_whole_and_holds_up_nobody(buffer):
+    insides = Insides(buffer)
+    child, ids = changer(buffer)
+    with child:
+        for finish in child.pauses():
+            seen = buffer.get(ids)
+            assert check(seen) == 2 and buffer.update(ids, notes(0, seen["step"], -7)) >= 1
+            check(buffer.get(ids))
+            finish()
+            assert check(buffer.get(ids)) == 2 and insides.is_mended()
+
+
+@of_kinds("mutable")
+def test_a_change_that_is_lapped_at_any_instruction_never_lands_on_a_new_row(buffer):
+    insides = Insides(buffer)
+    child, its_ids = changer(buffer)
+    steps = buffer.get(its_ids)["step"]
+    with child:
+        for finish in child.pauses():
+            acknowledged = buffer.extend(LAP)
+            finish()
+            assert_rows_stay(insides, acknowledged)
+            stored = buffer.latest()
+            assert not stored["salt"].any() and insides.is_mended()
+            its_ids[:] = [stored.ids[stored["step"] == step][-1] for step in steps]
+
+
+@of_kinds("mutable")
+def test_a_reader_gets_one_whole_change_whenever_others_are_made(buffer):
+    ids = buffer.ids()[-2:]
+    steps, salts = buffer.get(ids)["step"], itertools.count(1)
+    with Stepped(lambda: buffer.get(ids, n_step=2, gamma=GAMMA), check) as child:
+        for finish in child.pauses():
+            for _ in range(2):  # The second lands on the copy that the reader may have chosen.
+                assert buffer.update(ids, notes(0, steps, next(salts))) == 2
+            finish()
+
+
+@of_kinds("three_trees")
 def test_an_updater_paused_at_any_instruction_leaves_the_tree_true(buffer):
     insides = Insides(buffer)
     child, _ = updater(buffer)
@@ -156,12 +258,14 @@ def test_the_largest_priority_is_never_lost_to_a_race(buffer):
 
 
 @pytest.mark.parametrize(
-    "read",
+    ("read", "buffer"),
     [
-        lambda buffer: buffer.sample(2, n_step=3, gamma=GAMMA),
-        lambda buffer: buffer.sample_sequences(1, 2, burn_in=1),
+        (lambda buffer: buffer.sample(2, n_step=3, gamma=GAMMA), "plain"),
+        (lambda buffer: buffer.sample_sequences(1, 2, burn_in=1), "plain"),
+        (lambda buffer: buffer.sample(2, n_step=3, gamma=GAMMA), "compressed"),
     ],
-    ids=["n_step", "sequences"],
+    ids=["n_step", "sequences", "compressed"],
+    indirect=["buffer"],
 )
 def test_a_reader_that_is_lapped_at_any_instruction_gets_whole_rows(buffer, read):
     laps = itertools.cycle([rows(stream, np.arange(9 * 24)) for stream in range(3)])

@@ -118,10 +118,12 @@ def test_a_killed_learner_restarts_on_its_persistent_buffer_while_collectors_wri
         assert check(buffer.latest()) >= CAPACITY - 2 * 36
 
 
-def test_a_short_soak_keeps_every_promise():
-    figures = soak(seconds=4, seed=0)
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "compressed_and_mutable"])
+def test_a_short_soak_keeps_every_promise(plain):
+    figures = soak(seconds=4, seed=0, plain=plain)
 
     assert figures["kills"] == figures["pauses"] == 20
     assert figures["kills inside a kernel"] + figures["pauses inside a kernel"] > 0
     for counted in ("rows checked", "look-ups of acknowledged rows", "clears", "saves"):
         assert figures[counted] > 0
+    assert plain or figures["rows changed"] > 0

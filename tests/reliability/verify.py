@@ -1,4 +1,4 @@
-"""Check ring.pml with SPIN, and show that it fails when any one safeguard is taken out."""
+"""Check the models with SPIN, and show that each fails when any one safeguard is taken out."""
 
 import re
 import shutil
@@ -9,17 +9,26 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-MODEL = Path(__file__).with_name("ring.pml")
 TOOLS = ("spin", "gcc")
 
 # What is taken out, and the assertions of which one must then fail.
 MUTATIONS = {
-    "WITHOUT_SECOND_CHECK": {"whole_row"},
-    "WITHOUT_FIRST_CHECK": {"whole_row"},
-    "WITHOUT_LAP_CHECK": {"acknowledged_rows_stay"},
-    "WITHOUT_COMPARE_AND_SWAP": {"whole_row", "acknowledged_rows_stay"},
-    "WITHOUT_PROOF_OF_DEATH": {"whole_row", "acknowledged_rows_stay"},
-    "WITHOUT_BUSY_MARK": {"no_slot_lost"},
+    "ring": {
+        "WITHOUT_SECOND_CHECK": {"whole_row"},
+        "WITHOUT_FIRST_CHECK": {"whole_row"},
+        "WITHOUT_LAP_CHECK": {"acknowledged_rows_stay"},
+        "WITHOUT_COMPARE_AND_SWAP": {"whole_row", "acknowledged_rows_stay"},
+        "WITHOUT_PROOF_OF_DEATH": {"whole_row", "acknowledged_rows_stay"},
+        "WITHOUT_BUSY_MARK": {"no_slot_lost"},
+    },
+    "mutable": {
+        "WITHOUT_SECOND_CHECK": {"whole_update"},
+        "WITHOUT_SECOND_COPY": {"whole_update", "last_update_stays"},
+        "WITHOUT_COMPARE_AND_SWAP": {"whole_update", "own_update", "last_update_stays"},
+        "WITHOUT_STAMP_CHECK": {"own_update", "last_update_stays"},
+        "WITHOUT_PASSING_OVER": {"whole_update", "own_update", "last_update_stays"},
+        "WITHOUT_WRITERS_COUNT": {"whole_update", "own_update", "last_update_stays"},
+    },
 }
 
 
@@ -32,12 +41,12 @@ def missing_tools() -> list[str]:
     return [tool for tool in TOOLS if not shutil.which(tool)]
 
 
-def check(mutation: str | None) -> Outcome:
+def check(model: str, mutation: str | None) -> Outcome:
     """Search the states of the model up to the first violation."""
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(MODEL, folder)
+        shutil.copy(Path(__file__).with_name(f"{model}.pml"), folder)
         for command in (
-            ["spin", *([f"-D{mutation}"] if mutation else []), "-a", MODEL.name],
+            ["spin", *([f"-D{mutation}"] if mutation else []), "-a", f"{model}.pml"],
             ["gcc", "-w", "-DSAFETY", "-DNOREDUCE", "-o", "pan", "pan.c"],
             ["./pan", "-n", "-w22"],
         ):
@@ -55,17 +64,22 @@ def check(mutation: str | None) -> Outcome:
 def main() -> int:
     if missing := missing_tools():
         sys.exit(f"This needs {' and '.join(missing)}: apt-get install {' '.join(missing)}")
-    expected = {None: {None}, **MUTATIONS}
+    expected = {
+        (model, mutation): violations
+        for model, mutations in MUTATIONS.items()
+        for mutation, violations in {None: {None}, **mutations}.items()
+    }
     surprises = 0
     with ThreadPoolExecutor(2) as pool:
-        for mutation, outcome in zip(expected, pool.map(check, expected), strict=True):
-            right = outcome.violation in expected[mutation]
+        outcomes = pool.map(lambda case: check(*case), expected)
+        for (model, mutation), outcome in zip(expected, outcomes, strict=True):
+            right = outcome.violation in expected[model, mutation]
             surprises += not right
             subject = mutation.lower().replace("_", " ") if mutation else "the protocol"
             verdict = f"holds in all {outcome.states:,} states"
             if outcome.violation:
                 verdict = f"violates {outcome.violation}"
-            print(f"{'ok' if right else 'WRONG':6}{subject:26}{verdict}")
+            print(f"{'ok' if right else 'WRONG':6}{model:9}{subject:26}{verdict}")
     return 1 if surprises else 0
 
 

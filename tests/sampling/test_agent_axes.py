@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import shmreplay as sr
@@ -9,3 +10,17 @@ def test_gamma_refuses_a_reward_that_does_not_start_with_the_agent_axis(make_buf
 
     with pytest.raises(ValueError, match="agent axes of 'done'"):
         buffer.sample(1, gamma=0.5)
+
+
+@pytest.mark.parametrize(("flag", "discount"), [("terminated", 0), ("truncated", 1)])
+def test_a_window_ends_before_an_agent_plays_again(make_buffer, flag, discount):
+    buffer = make_buffer(8, dict.fromkeys(["reward", "terminated", "truncated"], sr.Field(2)))
+    flags = dict.fromkeys(["terminated", "truncated"], np.zeros((5, 2)))
+    ids = buffer.extend(
+        flags | {flag: [[0, 0], [1, 0], [0, 0], [0, 0], [0, 0]]}, reward=np.ones((5, 2))
+    )
+
+    batch = buffer.get(ids[[0, 2]], n_step=4, gamma=1)
+
+    assert batch["reward"].tolist() == [[2, 2], [3, 3]]
+    assert batch.discount.tolist() == [[discount, 1], [1, 1]]

@@ -272,3 +272,16 @@ def test_a_bad_setting_is_named(make, name, values):
     for value in values:
         with pytest.raises((ValueError, TypeError), match=name):
             make(**{name: value})
+
+
+@pytest.mark.parametrize("name", ["beta", "gamma"])
+def test_a_number_beyond_any_float_is_out_of_range(buffer, name):
+    with pytest.raises(ValueError, match=name):
+        buffer.sample(1, **{name: 10**400})
+
+
+def test_a_batch_that_no_memory_could_hold_is_refused_at_once(make_buffer):
+    buffer = make_buffer(1, {"x": sr.Field(2**20)})
+
+    with pytest.raises(MemoryError, match="fewer rows"):
+        buffer.sample(2**30)

@@ -373,3 +373,21 @@ def test_a_bad_declaration_names_the_argument(kind, arguments, named):
 def test_a_bad_schema_names_the_field(fields, named):
     with pytest.raises(sr.SchemaError, match=named):
         sr.ReplayBuffer(4, fields)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: [x], list], ids=["array", "in_a_list", "items"]
+)
+def test_a_masked_array_is_refused_only_if_it_hides_a_value(make_buffer, wrap):
+    buffer = make_buffer(4, {"x": sr.Field(2)})
+    buffer.add(x=wrap(np.ma.array([1, 2], mask=[0, 0])))
+
+    with pytest.raises(sr.SchemaError, match=r"'x'.*masked.*filled"):
+        buffer.add(x=wrap(np.ma.array([1, 2], mask=[0, 1])))
+
+    assert buffer.latest()["x"].tolist() == [[1, 2]]
+
+
+def test_a_vector_step_given_to_add_points_to_writer(make_buffer):
+    with pytest.raises(sr.SchemaError, match=r"writer\(8, .*extend"):
+        make_buffer(4, {"x": sr.Field(3)}).add(x=np.zeros((8, 3)))

@@ -14,19 +14,20 @@ class Insides:
         self.store = store = buffer._threads.store()
         self.control = store.control
         self.seats = store.seats.table
-        self.rows = self._records(store.layout.rows, store.capacity, store.layout.slot_bytes)
+        self.rows = store.records(store.layout.rows, store.capacity, store.layout.slot_bytes)
         self.stamps = self.rows[:, layout.STAMP]
-        self.tags = [self._records(ring.tags, ring.slots, TAG_BYTES) for ring in store.layout.rings]
-        self.frame_heads = [store.words(ring.head, 1) for ring in store.layout.rings]
+        rings = [ring for ring in store.layout.rings if ring.slots]
+        self.tags = [store.records(ring.tags, ring.slots, TAG_BYTES) for ring in rings]
+        self.frame_heads = [store.words(ring.head, 1) for ring in rings]
 
     @property
     def head(self):
         return self.control[HEAD]
 
-    def levels(self):
-        """The sum tree, leaves first."""
+    def levels(self, kind=SUM_TREE):
+        """A tree, leaves first."""
         starts = self.store.layout.levels
-        entries = self.store.block.body[self.store.layout.trees[SUM_TREE] :][: 4 * starts[-1]]
+        entries = self.store.block.body[self.store.layout.trees[kind] :][: 4 * starts[-1]]
         return np.split(entries.view(np.float32), starts[1:-1])
 
     def is_inside_call(self, pid):
@@ -34,7 +35,12 @@ class Insides:
         return bool((seats[:, ENTERED] != seats[:, LEFT]).any())
 
     def claimed_slots(self):
-        return sum(int((slots[:, layout.STAMP] < 0).sum()) for slots in [self.rows, *self.tags])
+        held = [slots[:, layout.STAMP] < 0 for slots in [self.rows, *self.tags]]
+        if word := self.store.layout.version_word:
+            held.append(self.rows[:, word // WORD] & layout.OWNER_MASK)
+        if self.store.heap:
+            held.append(self.store.heap.headers()["owner"])
+        return sum(map(np.count_nonzero, held))
 
     def stop_inside_write(self, count, seat=None):
         """As if this handle, or that in `seat`, had stopped with the next `count` slots claimed."""
@@ -50,6 +56,9 @@ class Insides:
         return ids, (self.buffer.priorities(ids).astype(float) + priority.eps) ** priority.alpha
 
     def tree_is_true(self):
+        return self._sums_are_true() and self._maxima_are_true()
+
+    def _sums_are_true(self):
         ids, masses = self.masses()
         expected = np.zeros(len(self.stamps))
         expected[ids % len(expected)] = masses
@@ -58,6 +67,20 @@ class Insides:
             if not (np.abs(level - expected) <= 1e-5 * expected).all():
                 return False
             expected = expected.reshape(-1, FAN_OUT).sum(axis=1)
+        return True
+
+    def _maxima_are_true(self):
+        """The other two trees hold bit patterns: of priorities, and of masses in reverse order."""
+        ids, masses = self.buffer.ids(), self.levels()[0].view(np.int32)
+        highest = np.zeros_like(masses)
+        highest[ids % len(self.stamps)] = self.buffer.priorities(ids).view(np.int32)
+        rarest = np.where(masses, np.iinfo(np.int32).max - masses, 0)
+        for kind, expected in ((layout.HIGHEST_TREE, highest), (layout.RAREST_TREE, rarest)):
+            for level in self.levels(kind) if kind in self.store.layout.trees else ():
+                expected = np.pad(expected, (0, len(level) - len(expected)))
+                if not np.array_equal(level.view(np.int32), expected):
+                    return False
+                expected = expected.reshape(-1, FAN_OUT).max(axis=1)
         return True
 
     def is_mended(self):
@@ -72,6 +95,3 @@ class Insides:
         expected = np.bincount(bin_of, masses) * (draws / masses.sum())
         counts = np.bincount(bin_of[np.searchsorted(ids, drawn)], minlength=len(expected))
         return stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue
-
-    def _records(self, offset, count, nbytes):
-        return self.store.words(offset, count * nbytes // WORD).reshape(count, -1)

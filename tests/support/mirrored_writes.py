@@ -9,6 +9,7 @@ from support.model import Model, flagged, flatten
 
 ENVS = 3
 FRAME = (2, 3)
+GOALS = ("achieved_goal", "desired_goal")
 SPARE = 20  # Room for a fresh stack in every row, so that none expires early.
 
 
@@ -20,20 +21,25 @@ class Layout:
     agents: tuple = ()
     reward: tuple = ()
     reward_dtype: str = "float32"
+    frame: tuple = FRAME
+    compress: bool = False
+    mutable: bool = False  # The reward and both actions.
 
     def fields(self):
-        shape = self.join([np.zeros(FRAME)] * max(self.stack, 1)).shape
+        shape = self.join([np.zeros(self.frame)] * max(self.stack, 1)).shape
         obs = sr.Field(shape, "uint8")
         if self.stack:
-            obs = sr.Frames(shape, stack=self.stack, axis=self.axis, spare=SPARE)
+            obs = sr.Frames(
+                shape, stack=self.stack, axis=self.axis, spare=SPARE, compress=self.compress
+            )
         if self.nested:
-            obs = {"scout": {"camera": obs}, "base": sr.Field(2, "float64")}
+            obs = {"scout": {"camera": obs}} | dict.fromkeys(GOALS, sr.Field(2, "float64"))
         return {
             "obs": obs,
-            "action": sr.Field((), "int64"),
-            "reward": sr.Field(self.reward, self.reward_dtype),
+            "action": sr.Field((), "int64", mutable=self.mutable),
+            "reward": sr.Field(self.reward, self.reward_dtype, mutable=self.mutable),
             "next_obs": obs,
-            "next_action": sr.Field((), "int16"),
+            "next_action": sr.Field((), "int16", mutable=self.mutable),
             "terminated": sr.Field(self.agents, "bool"),
             "truncated": sr.Field(self.agents, "float32"),
         }
@@ -49,6 +55,8 @@ LAYOUTS = {
     "channels last": Layout(stack=3, axis=-1),
     "agents": Layout(stack=2, nested=True, agents=(2,), reward=(2,)),
     "team reward": Layout(nested=True, agents=(2,)),
+    "compressed": Layout(stack=3, axis=-1, nested=True, compress=True, frame=(40, 50)),
+    "mutable": Layout(stack=2, nested=True, reward=(2,), compress=True, mutable=True),
 }
 
 
@@ -56,11 +64,17 @@ class Env:
     """Makes rows whose stacks slide, stand still, restart under three paddings, or jump."""
 
     def __init__(self, layout, random):
-        self.layout, self.random = layout, random
+        self.layout, self.random, self.frames = layout, random, []
         self.reset()
 
     def frame(self):
-        return self.random.integers(0, 256, FRAME)
+        """Noise, or a flat colour or the last frame with a few dots: each packs its own way."""
+        shape, kind = self.layout.frame, self.random.integers(4)
+        if shape == FRAME or not kind:
+            return self.random.integers(0, 256, shape)
+        frame = self.frames[-1].copy() if kind > 1 and self.frames else np.full(shape, 9)
+        frame.flat[self.random.integers(frame.size, size=6)] = self.random.integers(0, 256, 6)
+        return frame
 
     def reset(self):
         frame = self.frame()
@@ -70,7 +84,8 @@ class Env:
 
     def observe(self):
         image = self.layout.join(self.frames)
-        return {"scout": {"camera": image}, "base": self.vector} if self.layout.nested else image
+        goals = dict(zip(GOALS, (self.vector + self.frames[-1][0, 0], self.vector), strict=True))
+        return {"scout": {"camera": image}, **goals} if self.layout.nested else image
 
     def step(self):
         random, layout = self.random, self.layout

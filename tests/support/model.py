@@ -74,7 +74,7 @@ class Model:
     def merge(self, rows, ids):
         copies = {}
         for row, row_id in zip(rows, ids, strict=True):
-            copies[row] = Row(row_id, row.values, row.priority, row.first, row.ends)
+            copies[row] = Row(row_id, dict(row.values), row.priority, row.first, row.ends)
             copies[row].follow(copies.get(row.before))
             self.store(copies[row])
 
@@ -100,6 +100,12 @@ class Model:
         later = self.forward(anchor, length, cross_episodes)
         return [None] * (burn_in - len(earlier)) + earlier + later + [None] * (length - len(later))
 
+    def episode_around(self, row):
+        """The stored rows of a row's episode."""
+        while not row.first and self.holds(row.before):
+            row = row.before
+        return self.forward(row)
+
     def finished_episodes(self):
         runs = [self.forward(row) for row in self.rows.values() if row.first]
         return sorted((run for run in runs if run[-1].ends), key=lambda run: run[-1].id)
@@ -124,7 +130,7 @@ class Model:
         values["reward",] = np.asarray(total, np.float32)
         terminated = values["terminated",] != 0
         if terminated.shape != np.shape(total):
-            terminated = terminated.all()
+            terminated = np.full(np.shape(total), terminated.all())
         return values, len(run), np.where(terminated, 0, gamma ** len(run)).astype(np.float32)
 
 

@@ -75,14 +75,14 @@ def packed(members, version=1, **options):
     return with_new_checksum(data.getvalue())
 
 
-def in_manifest(rng, members):
+def in_manifest(rng, members, version=1):
     text = rng.choice([in_json, in_json, in_json, in_bytes])(rng, members["manifest"].tobytes())
-    return packed({**members, "manifest": np.frombuffer(text, np.uint8)})
+    return packed({**members, "manifest": np.frombuffer(text, np.uint8)}, version)
 
 
-def in_records(rng, members):
+def in_records(rng, members, version=1):
     """Change an id, link, mark, priority or frame id, or lose or repeat a record."""
-    name = rng.choice([name for name in members if name != "manifest"])
+    name = rng.choice([name for name in members if members[name].dtype.names])
     records = members[name].copy()
     at = rng.randrange(len(records))
     structural = ("id", "previous", "marks", "priority", "field0", "field4")
@@ -94,7 +94,17 @@ def in_records(rng, members):
     else:
         value = rng.choice([*ODD_INTEGERS, *range(12, 50)])
         records[column][at] = np.int64(value).astype(records[column].dtype)
-    return packed({**members, name: records})
+    return packed({**members, name: records}, version)
+
+
+def in_segments(rng, members, version):
+    """Change any bytes of the compressed frames, or give one of their words an odd value."""
+    words = members["segments0"].view(np.int64).copy()
+    words[rng.randrange(len(words))] = rng.choice(
+        [*ODD_INTEGERS, *range(2000)][: rng.choice([13, None])]
+    )
+    data = rng.choice([words.tobytes(), in_bytes(rng, members["segments0"].tobytes())])
+    return packed({**members, "segments0": np.frombuffer(data, np.uint8)}, version)
 
 
 def in_header_json(rng, block):

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,6 +38,13 @@ def wait_until(ready, what="a condition"):
 def python(source, *arguments, prefix=()):
     """The command line that runs `source` in a new interpreter."""
     return [*prefix, sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+
+
+def with_small_shm(size):
+    """A prefix for a command that gets a /dev/shm of its own, or `None` if that cannot be had."""
+    mount = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    return prefix if shutil.which("unshare") and not run([*prefix, "true"]).returncode else None
 
 
 def run(command):

@@ -18,22 +18,33 @@ OPTIONS = {
 }
 CAPACITY, STEPS = 24, 20
 
+# What needs version 2 of both formats.
+_PACKED = {"screen": sr.Frames((9, 8, 4), stack=4, axis=-1, compress=True), "speed": sr.Field(2)}
+FIELDS_V2 = FIELDS | {
+    "obs": _PACKED,
+    "next_obs": _PACKED,
+    "action": sr.Field((), "int64", mutable=True),
+}
 
-def observation(env, step):
-    screen = np.broadcast_to(100 * env + step + np.arange(4), (3, 2, 4))
+
+def observation(env, step, shape):
+    screen = np.zeros(shape, int) + 100 * env + (step + np.arange(4)) * (shape == (3, 2, 4))
+    if shape != (3, 2, 4):  # A dot on one colour for env 0, and on a pattern for env 1.
+        screen += env * np.arange(72).reshape(9, 8, 1)
+        screen[(step + np.arange(4)) % 9, 0, np.arange(4)] = 200 + step + np.arange(4)
     return {"screen": screen, "speed": [env, step]}
 
 
 def play(buffer, steps=STEPS):
     """Two interleaved streams. One has flags, the other is ended by hand; both stay unfinished."""
-    writer = buffer.writer(2, autoreset=None)
+    writer, shape = buffer.writer(2, autoreset=None), buffer.fields["obs"]["screen"].shape
     for step in range(steps):
         for env in range(2):
             writer.add(
-                obs=observation(env, step),
+                obs=observation(env, step, shape),
                 action=2**53 + 2 * step + env,
                 reward=[step, -env],
-                next_obs=observation(env, step + 1),
+                next_obs=observation(env, step + 1, shape),
                 terminated=env == 0 and step % 6 == 5,
                 truncated=env == 0 and step == 14,
                 priority=1 + step % 7 + env / 2,
@@ -41,6 +52,8 @@ def play(buffer, steps=STEPS):
             )
         if step % 8 == 7:
             writer.end_episode([1])
+    if buffer.fields["action"].mutable:
+        buffer.update(buffer.ids()[-8::3], action=[-1, -2, -3])
     return buffer
 
 

@@ -12,9 +12,13 @@ GAMMA = 0.5
 EPISODES_PER_PERIOD = 4
 
 
-def fields(stack=2, words=8, spare=0.5):
-    frames = sr.Frames((stack, words), "int64", stack=stack, spare=spare)
-    return {
+def fields(stack=2, words=8, spare=0.5, compress=False, mutable=False):
+    frames = sr.Frames((stack, words), "int64", stack=stack, spare=spare, compress=compress)
+    changing = {
+        "note": sr.Field(9, "int64", mutable=True),
+        "salt": sr.Field((), "int64", mutable=True),
+    }
+    return (changing if mutable else {}) | {
         "stream": sr.Field((), "int64"),
         "step": sr.Field((), "int64"),
         "payload": sr.Field(20, "int64"),
@@ -51,6 +55,12 @@ def rows(stream, step, shape=(2, 8), n_step=1):
     }
 
 
+def notes(stream, step, salt):
+    """New values for the mutable fields, which show their row and that they belong together."""
+    stream, step, salt = np.broadcast_arrays(stream, step, salt)
+    return {"note": _words(stream, step, 9) * salt[..., None], "salt": salt.copy()}
+
+
 def tape(streams, shape=(2, 8)):
     """One period of steps, each ready for `add`, or for a writer with one env per stream."""
     return [rows(streams, step, shape) for step in range(np.max(period(streams)))]
@@ -63,6 +73,9 @@ def check(batch):
     steps = 1 if batch.steps is None else batch.steps
     for name, expected in rows(stream, step, batch["obs"].shape[-2:], steps).items():
         assert np.array_equal(batch[name][real], expected), f"bad {name} among ids {batch.ids}"
+    if "note" in batch:
+        expected = notes(stream, step, batch["salt"][real])["note"]
+        assert np.array_equal(batch["note"][real], expected), f"bad note among ids {batch.ids}"
     assert (step % episode_length(stream) + steps <= episode_length(stream)).all()
     if batch.discount is not None:
         assert np.array_equal(batch.discount, GAMMA**steps * ~batch["terminated"])

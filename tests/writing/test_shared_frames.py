@@ -118,3 +118,20 @@ def test_twins_may_be_declared_differently(make_buffer):
     buffer.extend(obs=[[0, 1], [1, 2], [7, 7]], next_obs=[[1, 2], [2, 3], [7, 8]])
     assert buffer.latest()["next_obs"].tolist() == [[1, 2], [2, 3], [7, 8]]
     assert buffer.stats()["breaks"] == 1
+
+
+@pytest.mark.parametrize("stack", [1, 4])
+@pytest.mark.filterwarnings("ignore:the frames need more room")
+def test_a_static_env_among_thousands_costs_no_row(make_buffer, stack):
+    def rows_kept(static):
+        frames = sr.Frames(stack, "int64", stack=stack)
+        buffer = make_buffer(100_000, {"obs": frames, "next_obs": frames})
+        writer, kept = buffer.writer(4096, autoreset=None), []
+        moves = np.arange(4096)[:, None] >= static
+        for t in range(90):
+            obs = 1000 * np.arange(4096)[:, None] + moves * (t + np.arange(stack))
+            writer.add(obs=obs, next_obs=obs + moves)
+            kept.append(len(buffer))
+        return min(kept[30:])
+
+    assert rows_kept(static=1) >= rows_kept(static=0)

@@ -1,0 +1,94 @@
+"""A block is known by what it is, not by its name or inode; and what a killed creator leaves."""
+
+import copy
+import os
+import pickle
+import shlex
+import signal
+
+import pytest
+from support.processes import Child
+from support.rows import NUMBER
+
+import shmreplay as sr
+from shmreplay.memory import files, names
+
+
+def test_unlink_spares_a_later_block_of_the_same_name_and_inode(make_buffer, tmp_path):
+    first = make_buffer(4, NUMBER, name="run", directory=tmp_path)
+    first.close()
+    make_buffer(4, NUMBER, name="run", directory=tmp_path, persist=True).close()
+    first._file = os.stat(
+        tmp_path / "shmreplay.run"
+    )  # File systems reuse inodes, though not always.
+
+    first.unlink()
+
+    sr.ReplayBuffer.attach("run", directory=tmp_path).close()
+
+
+@pytest.mark.parametrize("pack", [lambda x: pickle.dumps(x), lambda x: x], ids=["pickle", "copy"])
+def test_a_pickle_or_copy_whose_name_was_reused_warns(make_buffer, unique_name, pack):
+    first = make_buffer(4, NUMBER, name=unique_name)
+    packed = pack(first)
+    first.unlink()
+    unpack = copy.deepcopy if packed is first else pickle.loads
+
+    with pytest.raises(FileNotFoundError, match=r"save\(\)"):
+        unpack(packed)
+    make_buffer(9, NUMBER, name=unique_name)
+    with pytest.warns(UserWarning, match="a later one of that name"):
+        assert unpack(packed).capacity == 9
+
+
+def test_without_unnamed_files_a_killed_creator_leaves_only_what_clean_removes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
+
+    def die_creating():
+        os.posix_fallocate = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        sr.ReplayBuffer(4, NUMBER, directory=tmp_path)
+
+    with files.unnamed(str(tmp_path), 0o600):
+        (in_use,) = tmp_path.iterdir()
+        with Child(die_creating) as child:
+            child.join()
+
+        assert len(names.remove_dead(tmp_path)) == 1
+        assert list(tmp_path.iterdir()) == [in_use]
+
+
+@pytest.mark.parametrize("name", ["two words", "a; touch b", "$(x)'", "-f"])
+def test_a_name_stays_one_word_in_the_suggested_command(make_buffer, tmp_path, name):
+    folder = tmp_path / "my runs"
+    make_buffer(4, NUMBER, name=name, directory=folder)
+
+    with pytest.raises(FileExistsError) as error:
+        make_buffer(4, NUMBER, name=name, directory=folder)
+
+    words = shlex.split(str(error.value).split("`")[1])
+    assert sorted(set(words) - {"--"}) == sorted(["shmreplay", "rm", name, "-d", str(folder)])
+
+
+def test_an_escape_code_in_a_name_never_reaches_the_terminal(make_buffer, tmp_path):
+    options = {"name": "run", "directory": tmp_path / "\x1b[2J"}
+    buffer = make_buffer(4, {"\x1b[2J": sr.Field()}, **options)
+    with pytest.raises(FileExistsError) as taken:
+        make_buffer(4, NUMBER, **options)
+    with pytest.raises(FileNotFoundError) as missing:
+        sr.ReplayBuffer.attach("other", directory=options["directory"])
+
+    assert "\x1b" not in f"{buffer!r} {buffer.latest()!r} {taken.value} {missing.value}"
+
+
+def test_draws_from_a_disk_read_no_pages_ahead(make_buffer, tmp_path):
+    buffer = make_buffer(1000, NUMBER, directory=tmp_path)
+    if buffer._threads.store().block.in_memory:
+        pytest.skip("the temporary directory is in memory")
+    buffer.add(x=1), buffer.sample(1)
+
+    with open("/proc/self/smaps") as file:
+        mappings = file.read().split(str(tmp_path))[1:]
+    flags = [mapping.partition("VmFlags:")[2].partition("\n")[0].split() for mapping in mappings]
+    assert sorted("rr" in each for each in flags) == [False, True]

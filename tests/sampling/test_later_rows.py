@@ -1,0 +1,178 @@
+"""`Future` and `Hindsight`: which later row is chosen, and what is made of it."""
+
+import pickle
+
+import numpy as np
+import pytest
+from support.processes import Child, wait_until
+from support.rows import EXACT, STEP, assert_distribution, episode, step
+
+import shmreplay as sr
+
+DRAWS = 20_000
+GOALS = {"achieved_goal": sr.Field(), "desired_goal": sr.Field()}
+GOAL_STEP = STEP | {"obs": GOALS, "next_obs": GOALS}
+
+
+def goal_steps(positions, ends):
+    """Each step achieves its position plus one, and never what it desires."""
+    rows = step(positions, reward=-99, terminated=ends)
+    wanted = np.full(np.shape(positions), -1)
+    return rows | {
+        x: {"achieved_goal": rows[x], "desired_goal": wanted} for x in ("obs", "next_obs")
+    }
+
+
+def distance(achieved, desired, info):
+    assert info is None
+    return achieved - desired
+
+
+@pytest.fixture
+def interleaved(make_buffer):
+    """Two envs in a ring that has wrapped. The first's steps 2 to 9 are one episode's last rows."""
+    buffer = make_buffer(20, GOAL_STEP)
+    writer = buffer.writer(2, autoreset=None)
+    ids = [writer.add(goal_steps(np.array([t, 100 + t]), [t == 9, False])) for t in range(12)]
+    return buffer, np.array(ids)[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("future", "masses"),
+    [
+        (sr.Future(), dict.fromkeys(range(6), 1)),
+        (sr.Future(discount=0.7), {k: 0.3 * 0.7**k for k in range(5)} | {5: 0.7**5}),
+    ],
+    ids=["uniform", "geometric"],
+)
+def test_offsets_follow_their_distribution_up_to_the_episodes_end(interleaved, future, masses):
+    buffer, ids = interleaved
+
+    batch = buffer.get(np.full(DRAWS, ids[4]), future=future)
+
+    assert_distribution(batch.offset, masses)
+    assert batch.offset.dtype == np.int64
+    assert np.array_equal(batch.future["obs"]["achieved_goal"], 4 + batch.offset)
+
+
+@pytest.mark.parametrize(
+    ("options", "offset"),
+    [({"steps": 0}, 0), ({"steps": 2**62}, 5), ({"discount": 0}, 0), ({"discount": 1}, 5)],
+)
+def test_the_extremes_give_the_row_itself_or_the_newest(interleaved, options, offset):
+    buffer, ids = interleaved
+
+    batch = buffer.get([[ids[4]] * 3] * 2, future=sr.Future(["reward"], **options))
+
+    assert batch.offset.tolist() == [[offset] * 3] * 2 and list(batch.future) == ["reward"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "goals"), [("future", range(5, 11)), ("episode", range(3, 11))]
+)
+def test_goals_are_uniform_over_the_stored_rows_that_the_strategy_names(
+    interleaved, strategy, goals
+):
+    buffer, ids = interleaved
+
+    batch = buffer.get(
+        np.full(DRAWS, ids[4]), hindsight=sr.Hindsight(distance, share=1, strategy=strategy)
+    )
+
+    assert_distribution(batch["obs"]["desired_goal"], dict.fromkeys(goals, 1))
+    assert np.array_equal(batch["reward"], 5 - batch["next_obs"]["desired_goal"])
+    assert (buffer.latest()["obs"]["desired_goal"] == -1).all()
+
+
+def test_every_step_of_a_transition_is_rewarded_for_the_new_goal(interleaved):
+    buffer, ids = interleaved
+    her = sr.Hindsight(distance, share=1, strategy="final")
+
+    batch = buffer.get(ids[[4, 8]], n_step=3, gamma=0.5, hindsight=her)
+
+    assert batch["reward"].tolist() == [-5 - 4 / 2 - 3 / 4, -1 - 0 / 2]
+    assert batch.discount.tolist() == [1 / 8, 0]
+
+
+def test_relabelled_rows_are_spread_evenly(interleaved):
+    batch = interleaved[0].sample(256, hindsight=sr.Hindsight(distance))
+
+    assert batch.relabelled.sum() == 204
+    assert set(batch.relabelled.reshape(-1, 16).sum(axis=1)) <= {12, 13}
+    assert np.array_equal(batch["reward"] == -99, ~batch.relabelled)
+
+
+def test_goals_may_be_images_and_nested(make_buffer):
+    goal = {"image": sr.Frames((2, 3), compress=True), "place": sr.Field(2)}
+    buffer = make_buffer(8, {"reward": sr.Field(), "next_obs": {"got": goal, "want": goal}})
+    got = {"image": np.arange(18).reshape(3, 2, 3), "place": np.arange(6).reshape(3, 2)}
+    ids = buffer.extend(
+        reward=[9] * 3, next_obs={"got": got, "want": {k: 0 * v for k, v in got.items()}}
+    )
+
+    def reward(achieved, desired, info):
+        return (achieved["image"] == desired["image"]).all(axis=(1, 2))
+
+    her = sr.Hindsight(reward, share=1, strategy="final", achieved="got", desired="want")
+    batch = buffer.get(ids, hindsight=her)
+
+    assert batch["reward"].tolist() == [0, 0, 1]
+    assert batch["next_obs"]["want"]["place"].tolist() == [[4, 5]] * 3
+
+
+def test_the_index_keeps_up_with_episodes_of_any_length_through_many_laps(make_buffer):
+    buffer, rng = make_buffer(3000, STEP), np.random.default_rng(0)
+    for length in rng.choice([1, 2, 7, 60, 1100, 4000], 60):
+        start = buffer.stats()["added"]
+        buffer.extend(episode(start, length))
+        batch = buffer.get(np.arange(start, start + length)[-3000:], future=sr.Future(steps=10**6))
+
+        assert (batch.future["obs"] == start + length - 1).all()
+
+
+@pytest.mark.parametrize("strategy", ["future", "episode"])
+def test_goals_come_from_the_own_episode_while_a_writer_laps_the_ring(make_buffer, strategy):
+    buffer = make_buffer(600, GOAL_STEP, priority=EXACT)
+
+    def write():
+        writer = buffer.writer(4, autoreset=None)
+        for t in range(10**6):
+            writer.add(goal_steps(t % 5000 + 10_000 * np.arange(4), [t % 50 == 49] * 4))
+
+    with Child(write):
+        wait_until(lambda: len(buffer) == 600)
+        laps = buffer.stats()["added"] + 20 * 600
+        while buffer.stats()["added"] < laps:
+            her, future = sr.Hindsight(distance, share=1, strategy=strategy), sr.Future()
+            batch = buffer.sample(64, n_step=2, gamma=1, hindsight=her, future=future)
+            own, goal = batch["obs"]["achieved_goal"], batch["obs"]["desired_goal"] - 1
+            assert np.array_equal(own // 50, goal // 50)
+            assert np.array_equal(batch["reward"], (own - goal) * batch.steps + batch.steps - 1)
+            assert np.array_equal(batch.future["obs"]["achieved_goal"], own + batch.offset)
+
+
+def test_a_batch_pickles_with_its_new_attributes(interleaved):
+    batch = interleaved[0].sample(8, future=sr.Future(), hindsight=sr.Hindsight(distance))
+
+    np.testing.assert_equal(pickle.loads(pickle.dumps(batch)).to_dict(), batch.to_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (lambda: {"future": sr.Future(steps=1, discount=0.5)}, "steps and discount"),
+        (lambda: {"future": sr.Future(steps=-1)}, "steps"),
+        (lambda: {"future": sr.Future(discount=1.5)}, "discount"),
+        (lambda: {"future": sr.Future(["goal"])}, "goal"),
+        (lambda: {"future": 3}, "Future"),
+        (lambda: {"hindsight": distance}, "Hindsight"),
+        (lambda: {"hindsight": sr.Hindsight(0.0)}, "reward"),
+        (lambda: {"hindsight": sr.Hindsight(distance, share=80)}, "share"),
+        (lambda: {"hindsight": sr.Hindsight(distance, strategy="last")}, "strategy"),
+        (lambda: {"hindsight": sr.Hindsight(distance, achieved="got")}, "achieved="),
+        (lambda: {"hindsight": sr.Hindsight(lambda *_: 0.0)}, "reward of each"),
+    ],
+)
+def test_a_bad_argument_is_named(interleaved, options, named):
+    with pytest.raises(ValueError, match=named):
+        interleaved[0].sample(8, **options())
