@@ -22,7 +22,7 @@ Fetch = Callable[[np.ndarray], int]
 
 _ROUNDS_PER_SCAN = 8
 # Beside writers, too few rows must be seen this often and this long: a write in flight can empty
-# a tiny ring for a moment, and a scan that is lapped finds nothing.
+# a tiny ring for a moment.
 _SHORTAGES, _SHORTAGE_SECONDS = 4, 0.05
 _GIVE_UP_ROUNDS, _GIVE_UP_SECONDS = 64, 2.0
 
@@ -72,7 +72,8 @@ class Drawing:
                 before = store.live_range()
                 available, masses = self._draw_exactly(drawn, taken)
                 waited = time.monotonic() - started
-                if available < self._needed:
+                was_lapped = 2 * (store.live_range()[0] - before[0]) > store.capacity
+                if available < self._needed and not was_lapped:
                     settled = before == store.live_range() and not store.seats.any_busy()
                     shortages += 1
                     if settled or (shortages >= _SHORTAGES and waited > _SHORTAGE_SECONDS):

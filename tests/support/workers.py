@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from support.processes import PATIENCE
-from support.self_checking import GAMMA, check, episode_length, fields, period, rows, tape
+from support.self_checking import GAMMA, check, episode_length, fields, rows
 
 ENVS, EPISODE = 4, episode_length(0)
 CHECKED_FIELDS = fields(3, 40, spare=1)
@@ -18,13 +18,13 @@ def add_number(buffer, number):
 def write_checked(buffer, index, stop):
     """Write until `stop()`, and return how many rows that was."""
     streams = (ENVS + 1) * index + np.arange(ENVS + 1)
-    steps, episodes = tape(streams[:-1], (3, 40)), rows(streams[-1], np.arange(period(0)), (3, 40))
     writer, written = buffer.writer(ENVS, autoreset=None), 0
     while not stop():
-        for step in steps:
-            writer.add(step)
-        buffer.extend(episodes)
-        written += len(steps) * len(streams)
+        block = rows(streams[:, None], written // len(streams) + np.arange(16), (3, 40))
+        for step in range(16):
+            writer.add({name: value[:ENVS, step] for name, value in block.items()})
+        buffer.extend({name: value[ENVS] for name, value in block.items()})
+        written += block["step"].size
     return written
 
 
