@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    """The page's Python. A block that opens with "python needs=jax" counts only where that is."""
+    blocks = re.findall(r"^```python(?: needs=(\w+))?\n(.*?)^```", page.read_text(), re.M | re.S)
+    return "\n".join(code for needs, code in blocks if not needs or find_spec(needs))
+
+
+def test_a_block_is_left_out_only_if_what_it_needs_is_missing(tmp_path):
+    openings = {"a": "", "b": " needs=not_installed", "c": " needs=numpy"}
+    page = tmp_path / "page.md"
+    page.write_text("".join(f"```python{end}\n{code}\n```\n" for code, end in openings.items()))
+
+    assert code_of(page).split() == ["a", "c"]
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
