@@ -14,6 +14,9 @@ PACKAGES = (
     "stable-baselines3",
     "tianshou",
     "torchrl",
+    "flashbax",
+    "jax",
+    "sb3-extra-buffers",
     "ale-py",
 )
 

@@ -67,9 +67,11 @@ class Run:
                     turns[setting.library, name] = self.turn(shared_calls, setup)
         return turns
 
-    def measure(self, work: str, turns: Turns, unit: str = "µs") -> list[Figure]:
-        rounds = interleave(turns, self.sizes.rounds)
-        figures = [Figure(work, *key, unit, values) for key, values in rounds.items()]
+    def measure(
+        self, work: str, turns: Turns, unit: str = "µs", rounds: int | None = None
+    ) -> list[Figure]:
+        results = interleave(turns, rounds or self.sizes.rounds)
+        figures = [Figure(work, *key, unit, values) for key, values in results.items()]
         self.results.figures += figures
         return figures
 
@@ -96,8 +98,11 @@ class Run:
         measure = f"cost of {figure.setting} over {base.setting}"
         self.results.targets.append(Target(figure.work, measure, ratio(figure, base), limit=limit))
 
-    def record(self, work: str, unit: str, rounds: Sequence[float], limit: float) -> None:
+    def record(
+        self, work: str, unit: str, rounds: Sequence[float], limit: float | None = None
+    ) -> None:
         """Keep a figure of shmreplay's that was measured some other way, and hold it to `limit`."""
         figure = Figure(work, OURS, "", unit, list(rounds))
         self.results.figures.append(figure)
-        self.results.targets.append(Target(work, unit, figure.spread, limit=limit))
+        if limit is not None:
+            self.results.targets.append(Target(work, unit, figure.spread, limit=limit))

@@ -10,6 +10,8 @@ class Sizes:
     capacities: tuple[int, ...]  # Each ten times the one before.
     memory_rows: int
     million_rows: int
+    compressed_rows: int
+    compressed_peer_rows: int  # They fill slowly, and a smaller buffer only favours them.
     small_steps: int  # The lengths of the tapes.
     pong_steps: int
     long_pong_steps: int  # In a full run, enough for random play to finish a game.
@@ -24,6 +26,8 @@ FULL = Sizes(
     capacities=(10_000, 100_000, 1_000_000, 10_000_000),
     memory_rows=200_000,
     million_rows=1_000_000,
+    compressed_rows=100_000,
+    compressed_peer_rows=19_200,
     small_steps=1024,
     pong_steps=256,
     long_pong_steps=1200,
@@ -38,6 +42,8 @@ QUICK = Sizes(
     capacities=(2_000, 20_000),
     memory_rows=2_000,
     million_rows=4_000,
+    compressed_rows=1_024,
+    compressed_peer_rows=1_024,
     small_steps=384,
     pong_steps=64,
     long_pong_steps=64,

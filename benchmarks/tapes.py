@@ -94,17 +94,25 @@ def small(length: int) -> Tape:
     return Tape(steps)
 
 
-def pong_envs(**options: Any) -> Any:
+def atari_envs(game: str, **options: Any) -> Any:
     from ale_py.vector_env import AtariVectorEnv
 
-    return AtariVectorEnv("pong", num_envs=ENVS, **options)
+    return AtariVectorEnv(game, num_envs=ENVS, **options)
+
+
+def pong_envs(**options: Any) -> Any:
+    return atari_envs("pong", **options)
 
 
 @cache
 def pong(length: int) -> Tape:
-    """Random play of real Pong, as (4, 84, 84) stacks."""
+    return atari("pong", length)
+
+
+def atari(game: str, length: int, **options: Any) -> Tape:
+    """Random play of a real game, as (4, 84, 84) stacks."""
     rng = np.random.default_rng(0)
-    envs = pong_envs(autoreset_mode="SameStep")
+    envs = atari_envs(game, autoreset_mode="SameStep", **options)
     steps = []
     obs, _ = envs.reset(seed=0)
     for t in range(length):
@@ -119,13 +127,31 @@ def pong(length: int) -> Tape:
             "truncated": truncated,
         }
         if ended(step).any():
-            finished = ended(step)[:, None, None, None]
+            finished = ended(step).reshape(-1, *[1] * (obs.ndim - 1))
             step["next_obs"] = np.where(finished, info["final_obs"], following)
         if t == length - 1:
             step["truncated"] = ~terminated
         steps.append(step)
         obs = following
     envs.close()
+    return Tape(steps, stack_axis=0)
+
+
+def of_film(film: np.ndarray, stack: int = 4) -> Tape:
+    """Stacks that slide over frames of shape (ENVS, steps, ...), as one episode for each env."""
+    stacks = [film[:, t : t + stack].copy() for t in range(film.shape[1] - stack + 1)]
+    zeros = np.zeros(ENVS, bool)
+    steps = [
+        {
+            "obs": obs,
+            "action": np.zeros(ENVS, np.int64),
+            "reward": np.zeros(ENVS, np.float32),
+            "next_obs": next_obs,
+            "terminated": zeros,
+            "truncated": zeros | (next_obs is stacks[-1]),
+        }
+        for obs, next_obs in itertools.pairwise(stacks)
+    ]
     return Tape(steps, stack_axis=0)
 
 

@@ -1,6 +1,7 @@
 """The benchmark harness works and reports honestly. Nothing here depends on speed."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -60,10 +61,24 @@ def noise_tape(length):
 
 @pytest.mark.parametrize(
     "section",
-    ["channels", "concurrent", "atari", "sequences", "nstep", "scaling", "loader", "memory"],
+    [
+        "channels",
+        "concurrent",
+        "atari",
+        "sequences",
+        "nstep",
+        "scaling",
+        "loader",
+        "memory",
+        "compression",
+        "goals",
+        "disk",
+    ],
 )
 def test_section_measures_shmreplay_alone(monkeypatch, section):
     monkeypatch.setattr(tapes, "pong", noise_tape)
+    monkeypatch.setattr(tapes, "atari", lambda game, length: noise_tape(length))
+    monkeypatch.setattr(os, "sync", lambda: None)
 
     results = measure(section, quick=True, alone=True)
 
@@ -220,7 +235,7 @@ def test_preparing_the_cold_start_cannot_fill_its_numba_cache(monkeypatch, tmp_p
     prepared = []
     monkeypatch.setattr(subprocess, "run", lambda *_, env, **__: prepared.append(env))
 
-    timed = startup._fresh_install(tmp_path)
+    timed = startup.fresh_install(tmp_path)
 
     assert prepared[0]["NUMBA_CACHE_DIR"] != timed["NUMBA_CACHE_DIR"]
     assert prepared[0]["PYTHONPYCACHEPREFIX"] == timed["PYTHONPYCACHEPREFIX"]

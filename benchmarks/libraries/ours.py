@@ -1,34 +1,47 @@
 """shmreplay, with its defaults."""
 
 from functools import cached_property, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-import shmreplay as sr
+import shmreplay
 from benchmarks import tapes
 from benchmarks.libraries.contender import ALPHA, BETA, Contender, touch
 from benchmarks.tapes import ENVS, Rows, Tape
 from benchmarks.timing import Call
 
 
-def fields_of(tape: Tape) -> dict[str, Any]:
+def fields_of(tape: Tape, sr: ModuleType = shmreplay, **frame_options: Any) -> dict[str, Any]:
     fields: dict[str, Any] = {
         name: sr.Field(value.shape, value.dtype) for name, value in tape.example.items()
     }
     if tape.stack_axis is not None:
         shape = tape.example["obs"].shape
-        frames = sr.Frames(shape, stack=shape[tape.stack_axis], axis=tape.stack_axis)
+        frames = sr.Frames(
+            shape, stack=shape[tape.stack_axis], axis=tape.stack_axis, **frame_options
+        )
         fields |= {"obs": frames, "next_obs": frames}
     return fields
 
 
 class Ours(Contender):
-    def __init__(self, tape: Tape, capacity: int, prioritized: bool, rule: Any = None) -> None:
-        """`rule` takes the place of proportional priorities."""
+    def __init__(
+        self,
+        tape: Tape,
+        capacity: int,
+        prioritized: bool,
+        rule: Any = None,
+        sr: ModuleType = shmreplay,
+        **frame_options: Any,
+    ) -> None:
+        """`rule` takes the place of proportional priorities, and `sr` may be another release."""
         super().__init__(tape)
         priority = (rule or sr.Proportional(ALPHA)) if prioritized else None
-        self.buffer = sr.ReplayBuffer(capacity, fields_of(tape), priority=priority, seed=0)
+        self.buffer = sr.ReplayBuffer(
+            capacity, fields_of(tape, sr, **frame_options), priority=priority, seed=0
+        )
         self.fill_by_steps(capacity)
         if prioritized:
             ids = self.buffer.ids()

@@ -14,7 +14,9 @@ CPPRB_MP = "cpprb multi-process"
 SB3 = "Stable-Baselines3"
 TIANSHOU = "Tianshou"
 TORCHRL = "TorchRL"
-PEERS = (CPPRB, CPPRB_MP, SB3, TIANSHOU, TORCHRL)
+FLASHBAX = "flashbax"
+SB3_EXTRA = "sb3-extra-buffers"
+PEERS = (CPPRB, CPPRB_MP, SB3, SB3_EXTRA, TIANSHOU, TORCHRL, FLASHBAX)
 
 # What a setting is fit for: adding one row, adding a step of every environment, and drawing.
 ROW, STEP, DRAW = "row", "step", "draw"
@@ -57,6 +59,7 @@ SMALL_PRIORITIZED = (
     Setting(CPPRB, "next_of", "cpprb.Compressed", (ROW, DRAW)),
     Setting(TIANSHOU, "", "tianshou.Single", (ROW, DRAW)),
     *_TORCHRL,
+    Setting(FLASHBAX, "jit", "flashbax.Items", (DRAW,)),
 )
 
 SMALL_UNIFORM = (
@@ -81,4 +84,11 @@ ATARI = (
 SLICES = (
     Setting(TORCHRL, "SliceSampler", "torchrl.Slices", (DRAW,)),
     Setting(TORCHRL, "SliceSampler, compiled", "torchrl.Slices", (DRAW,), {"compiled": True}),
+)
+
+TRAJECTORIES = (Setting(FLASHBAX, "jit", "flashbax.Trajectories", (DRAW,)),)
+
+COMPRESSING = (
+    Setting(SB3_EXTRA, "zstd", "compressing.ExtraBuffers", (DRAW,)),
+    Setting(TORCHRL, "CompressedListStorage, zstd", "compressing.CompressedList", (DRAW,)),
 )

@@ -5,6 +5,8 @@ DEFAULT = (
     "concurrent",
     "atari",
     "sequences",
+    "compression",
+    "goals",
     "nstep",
     "channels",
     "scaling",
@@ -13,7 +15,10 @@ DEFAULT = (
     "recording",
     "startup",
     "memory",
+    "disk",
+    "recovery",
+    "release",
     "transfer",
 )
-OPT_IN = ("million",)
+OPT_IN = ("million", "scenes")
 ALL = DEFAULT + OPT_IN

@@ -1,4 +1,4 @@
-"""64 windows of 80 small rows, beside TorchRL's `SliceSampler`: at rest, and while rows come in."""
+"""64 windows of 80 small rows, beside TorchRL's `SliceSampler` and flashbax's trajectories."""
 
 import itertools
 from contextlib import closing
@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks import tapes
 from benchmarks.libraries.contender import WINDOW, WINDOWS, Contender
 from benchmarks.libraries.ours import Ours
-from benchmarks.libraries.settings import DRAW, OURS, SLICES, TORCHRL
+from benchmarks.libraries.settings import DRAW, FLASHBAX, OURS, SLICES, TORCHRL, TRAJECTORIES
 from benchmarks.run import Run
 from benchmarks.timing import Call, Calls
 
@@ -37,3 +37,9 @@ def measure(run: Run) -> None:
             state = "an add before each draw" if adding else "at rest"
             figures = run.measure(f"small, {WINDOWS} windows of {WINDOW} by {by}, {state}", turns)
             run.hold_speedup(figures, 5, TORCHRL)
+        with run.lineup(TRAJECTORIES, tape, capacity, prioritized=False) as lineup:
+            draw = ours.reader("sample_sequences", WINDOWS, WINDOW, cross_episodes=True)
+            turns = {(OURS, ""): run.turn(itertools.repeat(draw))}
+            turns |= run.turns(lineup, DRAW, partial(slices, adding=False))
+            figures = run.measure(f"small, {WINDOWS} windows of {WINDOW} across episodes", turns)
+            run.hold_speedup(figures, 1.2, FLASHBAX)

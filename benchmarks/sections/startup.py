@@ -15,8 +15,9 @@ from benchmarks.run import Run
 WARM_STARTS = 5
 ROOT = Path(__file__).parents[2]
 
+# Without `Frames`, which have kernels of their own.
 OTHER_FIELDS = {
-    "obs": {"camera": sr.Frames((24, 24, 3), stack=3, axis=-1), "joints": sr.Field(7, "float64")},
+    "obs": {"camera": sr.Field((24, 24, 3), "uint8"), "joints": sr.Field(7, "float64")},
     "action": sr.Field((), "int16"),
     "reward": sr.Field(2, "float16"),
     "done": sr.Field((), "uint8"),
@@ -30,7 +31,7 @@ def measure(run: Run) -> None:
         sr.ReplayBuffer(run.sizes.small_rows, fields, priority=sr.Proportional()) as buffer,
         sr.ReplayBuffer(1000, OTHER_FIELDS, priority=sr.Proportional()) as other,
     ):
-        environment = _fresh_install(Path(folder))
+        environment = fresh_install(Path(folder))
         cold, compiled = _launch(environment, buffer.name, "learn")
         if not compiled:
             raise RuntimeError("the cold start compiled nothing, so its cache was not empty")
@@ -42,7 +43,7 @@ def measure(run: Run) -> None:
     run.record("add, sample and update on a new schema", "functions compiled", [compiled], limit=0)
 
 
-def _fresh_install(folder: Path) -> dict[str, str]:
+def fresh_install(folder: Path) -> dict[str, str]:
     """An environment with an empty Numba cache and with Python's bytecode, as pip leaves it.
 
     Other installers write no bytecode, and every launch would then parse NumPy and Numba anew.

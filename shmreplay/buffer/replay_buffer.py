@@ -199,7 +199,8 @@ class ReplayBuffer(Reading, Changing):
         if not waiting.poll(enough, timeout):
             raise TimeoutError(
                 f"after {timeout} s the buffer has {len(self):,} of {size:,} rows. "
-                "Check that its writers run and that Frames have enough spare, or raise timeout."
+                "Check that its writers run (Collectors start only in a `with` block) and that "
+                "Frames have enough spare, or raise timeout."
             )
 
     def extend_from(self, other: "ReplayBuffer", latest: int | None = None) -> None:

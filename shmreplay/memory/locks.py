@@ -5,6 +5,7 @@ mapping would keep alive; so each `LockFile` has a description of its own that i
 and a forked child swaps it for a new one.
 """
 
+import errno
 import os
 import struct
 import sys
@@ -57,7 +58,16 @@ class LockFile:
 
     def _request(self, command: int, kind: int, number: int) -> int:
         request = _FLOCK.pack(kind, os.SEEK_SET, number, 1, 0)
-        return _FLOCK.unpack(fcntl.fcntl(self.file, command, request))[0]
+        try:
+            return _FLOCK.unpack(fcntl.fcntl(self.file, command, request))[0]
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOLCK, errno.ENOSYS):
+                raise
+            raise OSError(
+                error.errno,
+                "shmreplay needs open file description locks, which this file system or sandbox "
+                "lacks. Use a local disk, or a gVisor from 2024 or later.",
+            ) from None
 
     def _drop_inherited_locks(self) -> None:
         with reopen(self.file) as fresh:

@@ -138,7 +138,7 @@ def _checked_goal(schema: Schema, achieved: str, desired: str) -> tuple[str, dic
     def forms(*path: str) -> dict[Path, Any]:
         return {leaf.path[2:]: (leaf.field.shape, leaf.field.dtype) for leaf in schema.under(path)}
 
-    name = next(iter(schema.observations), "obs")
+    name = schema.observation
     goal = forms(NEXT_PREFIX + name, achieved)
     wanted = [found for x in (name, NEXT_PREFIX + name) if (found := forms(x, desired))]
     if not goal or not wanted:

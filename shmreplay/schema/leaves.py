@@ -51,7 +51,7 @@ class Schema:
         self.terminated = self.by_path.get(("terminated",)) or self.by_path.get(("done",))
         self.truncated = self.by_path.get(("truncated",))
         self.flags = [flag for flag in (self.terminated, self.truncated) if flag]
-        self.observations = roles.observation_names(self.fields)
+        self.observation = roles.observation_name(self.fields)
         self.lookalikes = roles.lookalikes(self.fields)
         self.mutable = [leaf for leaf in self.leaves if leaf.field.mutable]
         self._check_limits()
@@ -138,9 +138,11 @@ class Schema:
                     f"{name!r} must be a plain Field of at most 64 bits a value, got {field!r}. "
                     "For several agents give it an axis: Field(agents)."
                 )
+        fixed = {*FLAGS, "obs", "next_obs"}
+        if NEXT_PREFIX + self.observation in self.fields:  # Else "state" may be a network's.
+            fixed |= {self.observation, NEXT_PREFIX + self.observation}
         for leaf in self.mutable:
-            name = leaf.path[0]
-            if name in FLAGS or name.removeprefix(NEXT_PREFIX) in self.observations:
+            if leaf.path[0] in fixed:
                 raise SchemaError(
                     f"{leaf.label!r} cannot be mutable: the flags and the observations decide "
                     "where episodes end. Keep the changing value in a field of another name."

@@ -8,7 +8,7 @@ FLAGS = ("terminated", "done", "truncated")
 NUMERIC_ROLES = ("reward", *FLAGS)
 NEXT_PREFIX = "next_"
 
-_OTHER_OBSERVATIONS = ("observation", "observations", "state", "states")
+_OBSERVATIONS = ("obs", "observation", "observations", "state", "states")
 
 # These get no role, since the layout of stored blocks follows the roles.
 _LOOKALIKES = {
@@ -34,15 +34,17 @@ class Lookalike(NamedTuple):
         return f"Rename {self.name!r} to {self.role!r}."
 
 
-def observation_names(names: Collection[str]) -> list[str]:
-    """The fields that must equal the previous row's `next_` twin within an episode."""
-    return ["obs"] if "obs" in names else [name for name in _OTHER_OBSERVATIONS if name in names]
+def observation_name(names: Collection[str]) -> str:
+    """The field that must equal the previous row's `next_` twin within an episode."""
+    found = [name for name in _OBSERVATIONS if name in names]
+    with_twin = [name for name in found if name == "obs" or NEXT_PREFIX + name in names]
+    return next(iter(with_twin + found), "obs")
 
 
 def lookalikes(names: Collection[str]) -> list[Lookalike]:
     spellings = {role: others.split() for role, others in _LOOKALIKES.items()}
-    for name in observation_names(names):
-        spellings[NEXT_PREFIX + name] = [form.format(name) for form in _NEXT_FORMS]
+    observation = observation_name(names)
+    spellings[NEXT_PREFIX + observation] = [form.format(observation) for form in _NEXT_FORMS]
     taken = {*names, "terminated"} if "done" in names else names
     return [
         Lookalike(name, role)

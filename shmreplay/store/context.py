@@ -66,7 +66,7 @@ class KernelContext:
             converted_bytes=room,
         )
         # An observation is compared with the last row's twin, unless their frames are already.
-        twin = schema.twin(leaf) if leaf.path[0] in schema.observations else None
+        twin = schema.twin(leaf) if leaf.path[0] == schema.observation else None
         shares_ring = twin is not None and ring != 0 and ring == self.rings.address_of(twin)
         if twin and not shares_ring:
             carry = self.scratch.in_each_stream(leaf.nbytes)

@@ -62,7 +62,7 @@ class Rings:
                 pieces=ring.pieces,
                 column=columns[field],
                 twin=columns[twin[0]] if twin else 0,
-                watched=bool(twin) and field.path[0] in store.settings.schema.observations,
+                watched=bool(twin) and field.path[0] == store.settings.schema.observation,
                 carry=scratch.in_each_stream(WORD * ring.stack),
                 history=scratch.in_each_stream(WORD * ring.stack),
                 recent=scratch.in_each_stream(recent, CACHE_LINE if recent else WORD),

@@ -128,7 +128,7 @@ class Appender:
                 return next_id
             else:
                 obstacles = obstacles or Obstacles(self.context)
-                obstacles.clear(outcome, done)
+                obstacles.clear(outcome, done, next_id)
 
     def _convert(self, listed: list[Any], count: int | None, index: int, rest_too: bool) -> None:
         rows = () if count is None else (count,)

@@ -21,14 +21,14 @@ class Obstacles:
         self._store = context.store
         self._blocked: tuple[int, float] | None = None  # At which row, and since when.
 
-    def clear(self, reason: int, written: int) -> None:
+    def clear(self, reason: int, written: int, next_id: int) -> None:
         """Return when the kernel is worth another try."""
         if reason == HELD:
             holds.wait_for_progress(self._store)
-        elif reason != NO_ROOM or not self._make_room():
+        elif reason != NO_ROOM or not self._make_room(next_id):
             self._wait_for_a_slot(written)
 
-    def _make_room(self) -> bool:
+    def _make_room(self, next_id: int) -> bool:
         store = self._store
         assert store.heap
         (lowest, head), held = store.live_range(), holds.first_held(store)
@@ -39,14 +39,14 @@ class Obstacles:
             return True
         if head - lowest <= 1:
             return False
-        upkeep.tidy.run(self._context.address, lowest + 1 + (head - lowest) // _EXPIRED_SHARE, 0, 0)
-        frames = store.heap.segments().nbytes / (head - lowest)
-        need = frames + store.layout.slot_bytes
+        rows = max(next_id - lowest, 1)  # The ids after it have no row yet.
+        need = store.heap.sizes(lowest)[1] / rows + store.layout.slot_bytes
+        upkeep.tidy.run(self._context.address, lowest + 1 + rows // _EXPIRED_SHARE, 0, 0)
         store.warn_once(
             "room",
             f"{store.block.directory!r}, this machine or its cgroup has no room for more frames, "
             f"so the oldest rows expire early. A row needs about {need:,.0f} bytes, so "
-            f"{head - lowest:,} fit and all {store.capacity:,} would take "
+            f"{rows:,} fit and all {store.capacity:,} would take "
             f"{need * store.capacity / 2**20:,.0f} MiB. Free some room, or lower the capacity.",
         )
         return True

@@ -1,5 +1,7 @@
 """Files under a buffer's name that must be refused, and left exactly as they are."""
 
+import errno
+import fcntl
 import os
 
 import pytest
@@ -91,3 +93,13 @@ def test_open_handles_outlive_a_name_that_the_system_removed(make_buffer, tmp_pa
         sr.ReplayBuffer.attach(buffer.name)
     with sr.ReplayBuffer.load(tmp_path / "saved") as loaded:
         assert loaded.latest()["step"].tolist() == [7]
+
+
+def test_a_system_without_the_needed_locks_is_named(monkeypatch, tmp_path):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    with pytest.raises(OSError, match=r"locks.*gVisor"):
+        sr.ReplayBuffer(1, {"x": sr.Field()}, directory=tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -106,3 +106,14 @@ def test_readers_get_whole_updates_while_two_processes_update_the_same_rows(make
         buffer.save(tmp_path / "saved.npz")
 
     assert check(sr.ReplayBuffer.load(tmp_path / "saved.npz").latest()) == 18
+
+
+def test_a_state_can_be_mutable_unless_it_is_the_observation(make_buffer):
+    state = sr.Field(mutable=True)
+    for others in (
+        {},
+        dict.fromkeys(["observation", "next_observation", "next_state"], sr.Field()),
+    ):
+        assert make_buffer(4, {"state": state} | others).fields["state"].mutable
+    with pytest.raises(sr.SchemaError, match="'state' cannot be mutable"):
+        make_buffer(4, {"state": state, "next_state": sr.Field()})

@@ -1,0 +1,59 @@
+"""Compression beyond grey games under random play: a trained agent, colour, and a 3D scene.
+
+The trained agent's frames come from a checkpoint of examples/atari_apex.py, whose path is in the
+variable PONG_CHECKPOINT. The scene needs MuJoCo, and a way to render such as MUJOCO_GL=osmesa.
+"""
+
+import os
+
+import numpy as np
+
+import shmreplay as sr
+from benchmarks import tapes
+from benchmarks.run import Run
+from benchmarks.sections.compression import compare
+from benchmarks.tapes import ENVS, Tape
+
+
+def trained_pong(steps: int) -> Tape:
+    with sr.ReplayBuffer.load(os.environ["PONG_CHECKPOINT"]) as played:
+        newest = sr.ReplayBuffer(min(len(played), 4 * ENVS * steps), played.fields)
+        newest.extend_from(played, newest.capacity)
+    with newest:
+        options = {"cross_episodes": True, "pad": False, "keys": ["obs"], "seed": 0}
+        return tapes.of_film(newest.sample_sequences(ENVS, steps, **options)["obs"][:, :, -1])
+
+
+def colour_pacman(steps: int) -> Tape:
+    return tapes.atari("ms_pacman", steps, grayscale=False)
+
+
+def cheetah(steps: int) -> Tape:
+    """Random actions, seen by a camera that follows the body over a chequered floor."""
+    import gymnasium as gym
+
+    env = gym.make("HalfCheetah-v5", render_mode="rgb_array", width=84, height=84)
+    env.action_space.seed(0)
+    film = np.empty((ENVS, steps, 84, 84, 3), np.uint8)
+    for seed, frames in enumerate(film):
+        env.reset(seed=seed)
+        for frame in frames:
+            env.step(env.action_space.sample())
+            frame[:] = env.render()
+    env.close()
+    return tapes.of_film(film)
+
+
+def measure(run: Run) -> None:
+    long, short = run.sizes.long_pong_steps, run.sizes.pong_steps
+    for name, record, steps in (
+        ("Pong of a trained agent", trained_pong, long),
+        ("Ms. Pac-Man in RGB", colour_pacman, short),
+        ("HalfCheetah in RGB", cheetah, short),
+    ):
+        try:
+            tape = record(steps)
+        except Exception as error:
+            run.results.not_run[name] = f"{type(error).__name__}: {error}"
+        else:
+            compare(run, name, tape)
