@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -170,13 +171,17 @@ class Batch(Mapping[str, Any]):
 
         Returns:
             Plain nested dicts. Arrays are the batch's own; a tensor that shares its storage with
-            others is copied, so that it can be saved alone.
+            others is copied, so that it can be saved alone. In a batch of tensors `ids` become a
+            CPU tensor, since `torch.load` refuses NumPy arrays.
 
         Raises:
             SchemaError: A field has the name of an attribute that is set.
         """
         batch = map_arrays(self, _standing_alone)
-        named = zip(("ids", *ATTRIBUTES), (batch.ids, *_attributes(batch)), strict=True)
+        ids = batch.ids
+        if is_tensor(batch.weights):
+            ids = checks.optional_module("torch", "torch").tensor(ids, device="cpu")
+        named = zip(("ids", *ATTRIBUTES), (ids, *_attributes(batch)), strict=True)
         attributes = {name: value for name, value in named if value is not None}
         if clashes := sorted(attributes.keys() & batch._fields.keys()):
             raise SchemaError(
@@ -193,17 +198,25 @@ def odds_of(batch: Batch) -> Odds | None:
 
 def map_arrays(batch: Batch, function: Callable[[Any], Any], ids: Any = None) -> Batch:
     """Apply `function` to every array but `ids`. Give `ids` if it changes which rows there are."""
-    fields, *attributes = (
-        None if value is None else nested.map_leaves(function, value)
-        for value in (batch._fields, *_attributes(batch))
-    )
+
+    def mapped(value: Any) -> Any:
+        return function(value) if type(value) is np.ndarray else nested.map_leaves(function, value)
+
+    fields = {name: mapped(value) for name, value in batch._fields.items()}
+    attributes = [None if value is None else mapped(value) for value in _attributes(batch)]
     if ids is None:
-        return Batch(fields or {}, batch.ids, batch._odds, *attributes)
-    return Batch(fields or {}, ids, None, *attributes)
+        return Batch(fields, batch.ids, batch._odds, *attributes)
+    return Batch(fields, ids, None, *attributes)
 
 
-def _attributes(batch: Batch) -> list[Any]:
-    return [getattr(batch, name) for name in ATTRIBUTES]
+def arrays_of(batch: Batch) -> list[Any]:
+    """Every array but `ids`."""
+    arrays: list[Any] = []
+    map_arrays(batch, arrays.append)
+    return arrays
+
+
+_attributes = operator.attrgetter(*ATTRIBUTES)
 
 
 def _positions(index: Any, count: int) -> np.ndarray:
@@ -216,7 +229,7 @@ def _positions(index: Any, count: int) -> np.ndarray:
         raise ValueError(
             f"take() needs an array of positions, a 1-D mask or a slice, got {index!r:.80}"
         )
-    return array.astype(np.int64)
+    return (np.minimum(array, count) if array.dtype == np.uint64 else array).astype(np.int64)
 
 
 def _standing_alone(array: Any) -> Any:

@@ -13,6 +13,7 @@ from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.kernels.tables import PADDING
 from shmreplay.sampling import batches, request
+from shmreplay.sampling.destination import Destination, claim
 from shmreplay.sampling.gathering import Part
 from shmreplay.sampling.options import Future, Hindsight
 from shmreplay.sampling.request import Request
@@ -191,7 +192,8 @@ class Mix:
         parts = zip(self._shares, self._buffers, strict=True)
         return f"<Mix of {', '.join(f'{share:.0%} {buffer.name!r}' for share, buffer in parts)}>"
 
-    def _draw(self, wanted: Request) -> Batch:
+    def _draw(self, wanted: Request, into: Destination | None = None) -> Batch:
+        into = into or claim()
         self._check_fields(wanted.keys)
         if wanted.future:
             self._check_fields(wanted.future.keys)  # type: ignore[arg-type]
@@ -202,12 +204,11 @@ class Mix:
                 if len(places):
                     lenders.append(buffer._threads.idle_samplers())
                     sampler = lenders[-1].pop()
-                    parts.append(
-                        Part(sampler, places, batches.dice_for(sampler, wanted, number), number)
-                    )
+                    dice = batches.dice_for(sampler, wanted, number, into)
+                    parts.append(Part(sampler, places, dice, number))
                 elif shares[number] and not len(buffer):
                     raise EmptyError(f"buffer {number} of the Mix, {buffer.name!r}, has no rows")
-            return batches.sample(parts, wanted)
+            return batches.sample(parts, wanted, into)
         finally:
             for idle, part in zip(lenders, parts, strict=False):
                 idle.append(part.sampler)

@@ -12,6 +12,7 @@ all-reduce per batch tells every rank enough to work out all of those numbers.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,15 +20,16 @@ import numpy as np
 
 from shmreplay import errors
 from shmreplay.batch import odds_of
+from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.access import store_of
 from shmreplay.learn import loader
+from shmreplay.learn.draws import sampling_method
 from shmreplay.support import checks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from shmreplay.batch import Batch
-    from shmreplay.buffer import ReplayBuffer
 
 __all__ = ["Loader", "sample"]
 
@@ -50,10 +52,22 @@ def sample(
 ) -> Batch:
     """Draw from this rank's buffer, with `weights` for the union of all ranks' buffers.
 
-    `sampling` goes to `buffer.sample`, or to `buffer.sample_sequences` if it has `length`. Every
-    rank of `group` must make the call. If the draw fails on one, all raise the same error.
+    Every rank of `group` must make the call. If the draw fails on one, all raise the same error.
+
+    Args:
+        buffer: This rank's shard. Several ranks may share one.
+        batch_size: How many rows or windows this rank draws.
+        group: The ranks that train together. By default all.
+        **sampling: For `buffer.sample`, or for `buffer.sample_sequences` if there is a `length`.
+
+    Returns:
+        A NumPy batch.
+
+    Raises:
+        EmptyError: A rank's shard has nothing to draw.
+        ValueError: This process is not in `group`, or a rank's draw is not over its whole shard.
     """
-    method = loader.sampling_method(buffer, sampling)
+    method = sampling_method(buffer, sampling)
     return _Ranks(group).draw(buffer, lambda: method(batch_size, **sampling))
 
 
@@ -63,6 +77,16 @@ class Loader(loader.Loader):
     Every rank of `group` must take the same number of batches. If a draw fails on one, all raise
     the same error. The all-reduce runs in the caller's thread, so it keeps its place among the
     caller's other collectives.
+
+    Args:
+        buffer: This rank's shard. Several ranks may share one.
+        batch_size: How many rows or windows this rank draws each time.
+        group: The ranks that train together. By default all. If it has only a backend for GPUs,
+            the all-reduce runs on the loader's device.
+        **options: As for `shmreplay.Loader`.
+
+    Raises:
+        ValueError: This process is not in `group`, or an option is out of range.
     """
 
     def __init__(
@@ -73,13 +97,13 @@ class Loader(loader.Loader):
         group: ProcessGroup | None = None,
         **options: Any,
     ) -> None:
-        self._ranks = _Ranks(group)
-        self._buffer = buffer
         super().__init__(buffer, batch_size, **options)
+        self._ranks = _Ranks(group, self._device)
+        self._buffer = buffer
 
-    def __next__(self) -> Batch:
-        self._check_process()  # A forked child must not speak for its parent's rank.
-        return self._ranks.draw(self._buffer, super().__next__)
+    def _next(self) -> Batch:
+        """Not reached by a forked child or a nested call, which must not speak for this rank."""
+        return self._ranks.draw(self._buffer, super()._next)
 
 
 class _Report(NamedTuple):
@@ -95,10 +119,11 @@ class _Report(NamedTuple):
 
 def _report(buffer: ReplayBuffer, batch: Batch) -> _Report:
     odds = odds_of(batch)
-    if odds is None:
+    if odds is None or not isinstance(buffer, ReplayBuffer):
         raise ValueError(
-            "weights for the union need a draw over the whole buffer, which latest=, "
-            "by='episode', pad=False and a Mix are not. Draw those from the buffer itself."
+            "weights for the union need a draw over the whole of one ReplayBuffer, which latest=, "
+            "by='episode', pad=False, batch.take() and a Mix are not. Draw those without "
+            "shmreplay.integrations.distributed."
         )
     beta, population, masses, total = odds
     least_chance = 1 / population if masses is None else masses.min() / (total or 1)
@@ -125,7 +150,8 @@ def _weight_factors(reports: _Report) -> np.ndarray:
 class _Ranks:
     """This rank's view of a process group."""
 
-    def __init__(self, group: ProcessGroup | None) -> None:
+    def __init__(self, group: ProcessGroup | None, device: Any = None) -> None:
+        """`device` is where this rank's batches go."""
         self._torch = checks.optional_module("torch", "torch")
         distributed = self._torch.distributed
         self._group = group
@@ -134,7 +160,8 @@ class _Ranks:
             raise ValueError("this process is not a member of the given group")
         self._count = distributed.get_world_size(group)
         backends = distributed.get_backend_config(group)  # Such as "cpu:gloo,cuda:nccl".
-        self._device = "cpu" if "cpu:" in backends else backends.split(":")[0]
+        kind = "cpu" if "cpu:" in backends else backends.split(":")[0]
+        self._device = device if getattr(device, "type", None) == kind else self._torch.device(kind)
 
     def draw(self, buffer: ReplayBuffer, local_draw: Callable[[], Batch]) -> Batch:
         """Reach the same collectives as every other rank, whatever `local_draw` does."""
@@ -172,6 +199,9 @@ class _Ranks:
         """Return every rank's vector, as the rows of a table."""
         table = np.zeros((self._count, len(own)), own.dtype)
         table[self._rank] = own
-        tensor = self._torch.from_numpy(table).to(self._device)
-        self._torch.distributed.all_reduce(tensor, group=self._group)
+        torch, device = self._torch, self._device
+        tensor = torch.from_numpy(table).to(device)
+        # NCCL works on the current device, which need not be the loader's.
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            torch.distributed.all_reduce(tensor, group=self._group)
         return tensor.cpu().numpy()

@@ -1,79 +1,154 @@
-"""`Loader`: batches of tensors, drawn ahead of the learner on a background thread."""
+"""`Loader`: batches on the learner's device, drawn ahead of it on a background thread."""
 
 from __future__ import annotations
 
-import atexit
-import inspect
 import os
-import queue
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
-from shmreplay.buffer import ReplayBuffer
-from shmreplay.errors import ClosedError
-from shmreplay.sampling.destination import next_draw_into
-from shmreplay.support import checks, waiting
-from shmreplay.support.forks import register_at_fork
+from numpy.typing import ArrayLike
+
+from shmreplay.batch import Batch
+from shmreplay.buffer.access import store_of
+from shmreplay.buffer.mix import Mix
+from shmreplay.learn.draws import Draws
+from shmreplay.learn.feed import Feed, Maker, require_memory
+from shmreplay.learn.priority_updates import PriorityUpdates
+from shmreplay.learn.transfer import Cache, Transfer
+from shmreplay.learn.workers import Crew
+from shmreplay.support import checks
 
 if TYPE_CHECKING:
     import torch
 
-    from shmreplay.batch import Batch
-    from shmreplay.learn.transfer import Transfer
+MAX_PREFETCH = 4096
+MAX_THREADS = 256
+MAX_CACHE_BYTES = 2**40
 
-ALARM_INTERVAL = 0.02
+
+class Source(Protocol):
+    """A `ReplayBuffer`, a `Mix`, or any other object whose `sample` returns a `Batch`."""
+
+    def sample(self, batch_size: int, /) -> Batch: ...
 
 
 class Loader:
-    """Yields batches of tensors on `device` for ever, drawn on a background thread.
+    """Yields batches on `device` for ever, drawn on a background thread.
 
-    On CUDA a batch is gathered into pinned memory and copied on a side stream. `device=None` is
-    the calling thread's current CUDA device if there is one, and the CPU otherwise. Drawing
-    begins at the first `next` and stays at most `prefetch` batches ahead.
+    On CUDA a batch is gathered into pinned memory and sent in one copy on a side stream. A batch
+    stays valid while you hold it. A draw's error is raised by `next` in that batch's place, and the
+    following `next` draws again.
 
-    `sampling` goes to `buffer.sample`, or to `buffer.sample_sequences` if it has `length`.
-    `beta` may be a function of the batch number, which starts at 0.
+    Args:
+        buffer: A `ReplayBuffer`, a `Mix`, or an object of yours whose `sample` returns a `Batch`.
+        batch_size: The rows or windows in each batch.
+        device: A torch device, or "numpy" for NumPy batches, which needs no torch. `None` is the
+            calling thread's current CUDA device if there is one, and the CPU otherwise.
+        prefetch: How many batches are drawn ahead, from the first `next` on. With 0, `next` itself
+            draws, so that a seeded run repeats exactly.
+        threads: How many threads share the copying of a large batch.
+        cache_bytes: Keep up to this much of the `Frames` on the device. Those that are there are
+            not sent again, and stacks are put together there. The batches are the same.
+        transform: Gets each NumPy batch on the drawing thread, and returns the batch to send.
+        **sampling: For `buffer.sample`, or for `buffer.sample_sequences` if there is a `length`.
+            `beta`, `n_step`, `gamma` and `seed` may be functions of the batch number, which starts
+            at 0. A number as `seed` fixes the whole series of batches.
 
-    A batch stays valid while it is held. A draw's error is raised by `next` in that batch's
-    place, and the following `next` draws again.
+    Raises:
+        TypeError: `buffer` does not sample, or its method does not take `sampling`.
+        ValueError: An argument is out of range, or `cache_bytes` is given with `device="numpy"`,
+            a `transform` or a sampling method of your own.
+        MemoryError: The cache does not fit the host's memory.
+
+    Example:
+        >>> import shmreplay as sr
+        >>> buffer = sr.ReplayBuffer(100, {"x": sr.Field()}, priority=sr.Proportional())
+        >>> _ = buffer.extend(x=range(100))
+        >>> with sr.Loader(buffer, 32, device="numpy") as loader:
+        ...     batch = next(loader)
+        ...     loader.update_priorities(batch.ids, abs(batch["x"] - 50))
+        >>> batch["x"].shape
+        (32,)
     """
 
     def __init__(
         self,
-        buffer: ReplayBuffer,
+        buffer: Source,
         batch_size: int,
         *,
-        device: torch.device | str | int | None = None,
+        device: torch.device | Literal["numpy"] | str | int | None = None,
         prefetch: int = 2,
+        threads: int = 1,
+        cache_bytes: int = 0,
+        transform: Callable[[Batch], Batch] | None = None,
         **sampling: Any,
     ) -> None:
-        if not isinstance(buffer, ReplayBuffer):
-            raise TypeError(
-                f"Loader takes a buffer and then a batch size, got {buffer!r:.80} first"
-            )
-        draw = _numbered_draw(buffer, checks.integer("batch_size", batch_size, 1), sampling)
-        prefetch = checks.integer("prefetch", prefetch, 1)
-        checks.optional_module("torch", "torch")
-        from shmreplay.learn.transfer import transfer_to
-
-        self._pid = os.getpid()
-        self._prefetcher = _Prefetcher(buffer, draw, transfer_to(device), prefetch)
-        # No join here: garbage collection may run in any thread, under any lock.
-        weakref.finalize(self, self._prefetcher.stop)
+        draws = Draws(buffer, batch_size, sampling, transform)
+        prefetch = checks.integer("prefetch", prefetch, 0, MAX_PREFETCH)
+        crew = Crew(checks.integer("threads", threads, 1, MAX_THREADS) - 1)
+        cache_bytes = checks.integer("cache_bytes", cache_bytes, 0, MAX_CACHE_BYTES)
+        transfer, cache = _way_to(device, cache_bytes, draws)
+        maker = Maker(draws, transfer, crew, cache, prefetch)
+        self._device = transfer.device
+        self._feed = Feed(maker, crew, PriorityUpdates(buffer), prefetch)
+        self._batches = self._bytes_sent = 0
+        self._seconds_waited = 0.0
+        # At exit the feed is closed instead, which can raise what is left to raise.
+        weakref.finalize(self, self._feed.abandon).atexit = False
 
     def __iter__(self) -> Loader:
         return self
 
     def __next__(self) -> Batch:
         self._check_process()
-        return self._prefetcher.take()
+        started = perf_counter()
+        try:
+            return self._feed.alone(self._next)
+        finally:
+            self._seconds_waited += perf_counter() - started
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike | torch.Tensor) -> None:
+        """Pass new priorities to the buffer, without waiting for the device that computes them.
+
+        Updates are applied in order once their values arrive, at the latest in `close`. If one
+        fails, a later `next` or `close` raises its error. You may change both arguments at once.
+
+        Args:
+            ids: Usually `batch.ids`. Padding (-1) and rows that are gone are skipped.
+            priorities: A number of at least 0 for each id, usually the absolute TD error.
+
+        Raises:
+            ClosedError: The loader is closed.
+            TypeError: The object that it samples from has no `update_priorities`.
+        """
+        self._check_process()
+        self._feed.check_open()
+        if not self._feed.updates.add(ids, priorities):
+            self._feed.check_open()  # If it was closed meanwhile, this update may be too late.
+
+    def stats(self) -> dict[str, int | float]:
+        """What the batches that were yielded so far have cost.
+
+        Returns:
+            Their number, `batches`; the `bytes_sent` to the device for them, which on the host are
+            counted although nothing moves; and the `seconds_waited` inside `next`.
+        """
+        return {
+            "batches": self._batches,
+            "bytes_sent": self._bytes_sent,
+            "seconds_waited": self._seconds_waited,
+        }
 
     def close(self) -> None:
-        """Stop drawing, also in the middle of a `RateLimit` wait. Yielded batches stay valid."""
-        if os.getpid() == self._pid:
-            self._prefetcher.close()
+        """Stop drawing, also in the middle of a `RateLimit` wait. Yielded batches stay valid.
+
+        Raises:
+            ValueError: An earlier `update_priorities` failed, and no `next` has said so yet.
+        """
+        if os.getpid() == self._feed.pid:
+            self._feed.close()
 
     def __enter__(self) -> Loader:
         return self
@@ -84,131 +159,47 @@ class Loader:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Loader cannot be pickled. Send the buffer, and make a Loader there.")
 
+    def _next(self) -> Batch:
+        batch, nbytes, receive = self._feed.take()
+        if receive:
+            receive()
+        self._batches, self._bytes_sent = self._batches + 1, self._bytes_sent + nbytes
+        return batch
+
     def _check_process(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._feed.pid:
             raise RuntimeError(
-                f"this Loader belongs to process {self._pid}, and a fork does not bring its "
+                f"this Loader belongs to process {self._feed.pid}, and a fork does not bring its "
                 "thread along. Make a new Loader from the buffer in this process."
             )
 
 
-def sampling_method(buffer: ReplayBuffer, sampling: Mapping[str, Any]) -> Callable[..., Batch]:
-    """The method of `buffer` that these keyword arguments are meant for."""
-    return buffer.sample_sequences if "length" in sampling else buffer.sample
-
-
-def _numbered_draw(
-    buffer: ReplayBuffer, batch_size: int, sampling: dict[str, Any]
-) -> Callable[[int], Batch]:
-    method = sampling_method(buffer, sampling)
+def _way_to(device: Any, cache_bytes: int, draws: Draws) -> tuple[Transfer, Cache | None]:
+    is_numpy = isinstance(device, str) and device == "numpy"
+    if cache_bytes and is_numpy:
+        raise ValueError(
+            "cache_bytes keeps frames on a torch device, so it does not go with device='numpy'"
+        )
+    if cache_bytes and draws.reaches_user_code:
+        raise ValueError(
+            "with cache_bytes the frames come together only on the device, so a transform or a "
+            "sampling method of your own would not see them. Change the batch after next(), or "
+            "leave cache_bytes out."
+        )
+    if is_numpy:
+        return Transfer(), None
     try:
-        inspect.signature(method).bind(batch_size, **sampling)
-    except TypeError as error:
-        raise TypeError(
-            f"Loader passes its other arguments to {method.__name__}(), which {error}"
-        ) from None
-    if isinstance(sampling.get("keys"), Iterator):  # The first draw would use it up.
-        sampling["keys"] = tuple(sampling["keys"])
-    beta = sampling.get("beta")
-    if callable(beta):
-        return lambda number: method(batch_size, **{**sampling, "beta": beta(number)})
-    return lambda number: method(batch_size, **sampling)
+        checks.optional_module("torch", "torch")
+    except ImportError as error:
+        raise ImportError(f"{error} For NumPy batches, pass device='numpy'.") from error
+    from shmreplay.learn.devices import transfer_to
+    from shmreplay.learn.frame_cache import FrameCache
 
-
-class _Prefetcher:
-    """The thread behind a Loader. It does not refer to the Loader, which can thus be collected.
-
-    Both sides decide by what is in the queue and keep no count, so a `KeyboardInterrupt` at any
-    point of `take` costs at most one batch and never stalls the next call.
-    """
-
-    def __init__(
-        self, buffer: ReplayBuffer, draw: Callable[[int], Batch], transfer: Transfer, depth: int
-    ) -> None:
-        self._buffer = buffer
-        self._draw = draw
-        self._transfer = transfer
-        self._depth = depth
-        self._drawn = 0
-        self._stopped = False
-        # SimpleQueue is cheap, and its put() is safe in a finalizer or a signal handler.
-        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Parcels, then maybe an error.
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._starting = threading.Lock()
-        _prefetchers.add(self)
-
-    def take(self) -> Batch:
-        while True:
-            waiting.check_alarms()
-            self._check_open()
-            if self._ready.empty():
-                self._start_or_wake()
-            try:
-                parcel = self._ready.get(timeout=ALARM_INTERVAL)
-            except queue.Empty:
-                continue
-            if isinstance(parcel, BaseException):
-                raise parcel
-            batch = self._transfer.receive(parcel)
-            self._wake()
-            return batch
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._wake()
-
-    def close(self) -> None:
-        self.stop()
-        thread = self._thread
-        if thread and thread.is_alive() and thread is not threading.current_thread():
-            thread.join()
-        self._ready = queue.SimpleQueue()  # Frees the batches that nobody took.
-
-    def _check_open(self) -> None:
-        if self._stopped:
-            raise ClosedError("this Loader is closed; make a new one to draw more batches")
-
-    def _wake(self) -> None:
-        if self._wakeups.empty():
-            self._wakeups.put(None)
-
-    def _start_or_wake(self) -> None:
-        with self._starting:
-            if self._thread and self._thread.is_alive():
-                self._wake()
-            elif self._ready.empty():  # Else the thread has just ended, leaving its error.
-                self._thread = threading.Thread(
-                    target=self._run, name="shmreplay-loader", daemon=True
-                )
-                self._thread.start()
-
-    def _run(self) -> None:
-        try:
-            with waiting.alarm(self._check_open), self._transfer.sending():
-                while not self._stopped:
-                    if self._ready.qsize() < self._depth:
-                        with next_draw_into(self._transfer.destination):
-                            batch = self._draw(self._drawn)
-                        self._ready.put(self._transfer.send(batch))
-                        del batch
-                        self._drawn += 1
-                    else:
-                        self._wakeups.get()
-        except StopIteration as cause:  # Raised by `next`, it would end the loop without a word.
-            failure = RuntimeError("the function given as beta raised StopIteration")
-            failure.__cause__ = cause
-            self._ready.put(failure)
-        except BaseException as error:
-            self._ready.put(error)
-
-
-_prefetchers: weakref.WeakSet[_Prefetcher] = weakref.WeakSet()
-register_at_fork(after_in_child=_prefetchers.clear)
-
-
-@atexit.register
-def _close_all() -> None:
-    """A daemon thread that is still inside torch when the interpreter ends aborts the process."""
-    for prefetcher in list(_prefetchers):
-        prefetcher.close()
+    transfer = transfer_to(device)
+    if not cache_bytes:
+        return transfer, None
+    buffers = draws.source.buffers if isinstance(draws.source, Mix) else [draws.source]
+    cache = FrameCache([store_of(x) for x in buffers], draws.sampling, cache_bytes, transfer)
+    if transfer.on_host:
+        require_memory(cache.nbytes, f"cache_bytes={cache_bytes:,}")
+    return transfer, cache

@@ -9,7 +9,8 @@ from shmreplay.batch import Batch
 from shmreplay.kernels.gather import gather
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.kernels.tables import LOST
-from shmreplay.sampling import destination, request
+from shmreplay.sampling import request
+from shmreplay.sampling.destination import ANYWHERE, Destination, claim
 from shmreplay.sampling.dice import Dice
 from shmreplay.sampling.drawing import Drawing
 from shmreplay.sampling.gathering import Gathering, Part
@@ -40,18 +41,23 @@ class Filler(Protocol):
     def batch(self, odds: tuple[object, ...] | None) -> Batch: ...
 
 
-def dice_for(sampler: Sampler, wanted: Request, source: int = 0) -> Dice:
-    return sampler.dice if wanted.seed is None else Dice((wanted.seed, source))
+def dice_for(
+    sampler: Sampler, wanted: Request, source: int = 0, into: Destination = ANYWHERE
+) -> Dice:
+    seed = into.seed(sampler.seeds) if into.seed and wanted.seed is None else wanted.seed
+    return sampler.dice if seed is None else Dice((seed, source))
 
 
-def sample_from(sampler: Sampler, wanted: Request) -> Batch:
-    return sample([Part(sampler, np.arange(wanted.shape[0]), dice_for(sampler, wanted))], wanted)
+def sample_from(sampler: Sampler, wanted: Request, into: Destination | None = None) -> Batch:
+    into = into or claim()
+    part = Part(sampler, np.arange(wanted.shape[0]), dice_for(sampler, wanted, 0, into))
+    return sample([part], wanted, into)
 
 
-def sample(parts: list[Part], wanted: Request) -> Batch:
+def sample(parts: list[Part], wanted: Request, into: Destination) -> Batch:
     """Rows from a `Mix` get ids that have their source in the bits above any id."""
     kind = Windows if wanted.kind == WINDOWS else Transitions
-    filler: Filler = kind(parts, wanted, destination.claim())
+    filler: Filler = kind(parts, wanted, into)
     for part in parts:
         part.sampler.admit()
     drawings, lost = [], 0

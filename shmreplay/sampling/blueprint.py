@@ -107,6 +107,8 @@ class Blueprint:
         summed = schema.reward if kind == RETURNS else None
         self.fields = {leaf.path: self._cut_field(leaf, leaf is summed) for leaf in leaves}
         self.later = {path: self._cut_field(schema.by_path[path]) for path in extras.future or ()}
+        both = [*self.fields.items(), *self.later.items()]
+        self.stacks_of_ids = [(path, index) for path, index in both if path in extras.frame_ids]
         self._names = [path[0] for path in self.fields]
         self._is_flat = all(len(path) == 1 for path in self.fields)
         draws = shape[:1] if kind == WINDOWS else shape

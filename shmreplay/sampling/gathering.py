@@ -1,25 +1,22 @@
 """Copying chosen rows into one batch, from any number of buffers."""
 
-from concurrent.futures import wait
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shmreplay.kernels.gather import gather
-from shmreplay.kernels.tables import LOST
 from shmreplay.sampling.blueprint import NO_EXTRAS, Blueprint, Extras
 from shmreplay.sampling.destination import ANYWHERE, Destination
 from shmreplay.sampling.dice import Dice
-from shmreplay.sampling.plan import plan_for
+from shmreplay.sampling.plan import plan_for, stacks_of_ids
 from shmreplay.sampling.request import Request
 from shmreplay.sampling.sampler import Sampler
-from shmreplay.schema.fields import Frames
-from shmreplay.schema.leaves import Schema
 from shmreplay.store.context import KernelContext
 from shmreplay.support.arrays import NO_INTS
-from shmreplay.support.nested import Path
 
-_SHARED_BYTES = 512 << 10  # Less is copied sooner than another thread wakes.
+_SHARED_BYTES = 512 << 10  # For each thread. Less is copied sooner than another one wakes.
 
 
 class Part(NamedTuple):
@@ -35,36 +32,21 @@ def extras_for(parts: list[Part], request: Request, destination: Destination) ->
     future, hindsight, mixed = request.future, request.hindsight, parts[0].source is not None
     if not (future or hindsight or mixed or destination.frames):
         return NO_EXTRAS
-    schemas = [part.sampler.store.settings.schema for part in parts]
-    later = tuple(leaf.path for leaf in schemas[0].select(future.keys)) if future else None
-    if not destination.frames:
-        return Extras(later, bool(hindsight), mixed)
-    goals = {hindsight.achieved, hindsight.desired} if hindsight else set()
-    alike = frozenset.intersection(*map(_stacks, schemas))
-    paths = frozenset(path for path, *_ in alike if not goals & {*path[1:2]})
-    return Extras(later, bool(hindsight), mixed, paths)
-
-
-def _stacks(schema: Schema) -> frozenset[tuple[Path, int, int]]:
-    return frozenset(
-        (path, field.stack, field.axis % len(field.shape))
-        for path, field in schema.leaves
-        if isinstance(field, Frames)
-    )
+    schema = parts[0].sampler.store.settings.schema
+    later = tuple(leaf.path for leaf in schema.select(future.keys)) if future else None
+    frame_ids = destination.frames.paths if destination.frames else NO_EXTRAS.frame_ids
+    return Extras(later, bool(hindsight), mixed, frame_ids)
 
 
 class Gathering:
     """The slab of one batch, while it is being filled."""
 
-    def __init__(
-        self, blueprint: Blueprint, schema: Schema, destination: Destination = ANYWHERE
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, destination: Destination = ANYWHERE) -> None:
         self.blueprint = blueprint
         self.slab, self.arrays = blueprint.take(destination.allocate)
-        self._destination = destination
-        if destination.frames:
-            stacks = [*self._stacks(schema, later=False), *self._stacks(schema, later=True)]
-            destination.frames.expect([(array, field) for _, array, field in stacks])
+        self._helpers, self._sink = destination.helpers, destination.frames
+        if self._sink:
+            self._sink.expect([(path, self.arrays[at]) for path, at in blueprint.stacks_of_ids])
 
     def attribute(self, name: str) -> np.ndarray:
         return self.arrays[self.blueprint.attributes[name]]
@@ -79,57 +61,48 @@ class Gathering:
         later: bool = False,
     ) -> int:
         """Fetch the flat `ids`, or those at the positions `cells`. Return how many are `LOST`."""
-        blueprint, (_, helpers, helper_count, sink) = self.blueprint, self._destination
-        count = len(cells) or len(ids)
 
         def fetch(context: KernelContext, cells: np.ndarray) -> int:
-            plan = plan_for(blueprint, context, later)
+            plan = plan_for(self.blueprint, context, later)
             return gather.run(plan, self.slab, ids, cells, n_step, gamma)
 
-        if helpers and count > helper_count and count * blueprint.nbytes > _SHARED_BYTES * len(ids):
-            own, *others = np.array_split(
-                cells if len(cells) else np.arange(count), helper_count + 1
-            )
-            contexts = sampler.helpers(helper_count)
-            jobs = [helpers.submit(fetch, *job) for job in zip(contexts, others, strict=True)]
-            try:
-                lost = fetch(sampler.context, own)
-            finally:
-                wait(jobs)  # A context serves one kernel at a time.
-            lost += sum(job.result() for job in jobs)
+        if self._helpers:
+            chosen = cells if len(cells) else np.arange(len(ids))
+            nbytes = self.blueprint.nbytes * len(chosen) // len(ids)
+            lost = self._share(sampler, fetch, nbytes, chosen)
         else:
             lost = fetch(sampler.context, cells)
-        if sink:
-            lost += self._hand_over_frames(sampler, ids, cells, later)
+        if self._sink:
+            for ring, places in stacks_of_ids(self.blueprint, sampler.context, later).items():
+                stacks, read = (
+                    [self.arrays[x] for x in places],
+                    partial(self._read_frames, sampler, ring),
+                )
+                lost += self._sink.take(sampler.context, ring, stacks, ids, cells, read)
         return lost
 
-    def _stacks(self, schema: Schema, later: bool) -> list[tuple[Path, np.ndarray, Frames]]:
-        indexes = self.blueprint.later if later else self.blueprint.fields
-        return [
-            (path, self.arrays[index], field)
-            for path, index in indexes.items()
-            if path in self.blueprint.extras.frame_ids
-            and isinstance(field := schema.by_path[path].field, Frames)
-        ]
+    def _read_frames(self, sampler: Sampler, ring: int, ids: np.ndarray, rows: np.ndarray) -> int:
+        def read(context: KernelContext, ids: np.ndarray, rows: np.ndarray) -> int:
+            return context.rings.read_frames(ring, ids, rows.ravel().view(np.uint8), rows[0].nbytes)
 
-    def _hand_over_frames(
-        self, sampler: Sampler, ids: np.ndarray, cells: np.ndarray, later: bool
+        return self._share(sampler, read, rows.nbytes, ids, rows)
+
+    def _share(
+        self, sampler: Sampler, copy: Callable[..., int], nbytes: int, *arrays: np.ndarray
     ) -> int:
-        """Only for whole rows, since the frame ids of any other may be garbage."""
-        schema, context, sink = (
-            sampler.store.settings.schema,
-            sampler.context,
-            self._destination.frames,
+        """Call `copy(context, *arrays)` for a stretch of the arrays in each thread.
+
+        After a Ctrl-C a helper may still be at it, so `copy` must keep alive what it writes to.
+        """
+        helpers, length = self._helpers, len(arrays[0])
+        count = min(helpers.count + 1, nbytes // _SHARED_BYTES, length) if helpers else 1
+        if not helpers or count < 2:
+            return copy(sampler.context, *arrays)
+        contexts = [sampler.context, *sampler.contexts_for(helpers)]
+        cuts = [slice(length * k // count, length * (k + 1) // count) for k in range(count)]
+        return helpers.run(
+            [
+                partial(copy, context, *(array[cut] for array in arrays))
+                for context, cut in zip(contexts, cuts, strict=False)
+            ]
         )
-        assert sink
-        whole = cells[ids[cells] >= 0] if len(cells) else np.flatnonzero(ids >= 0)
-        lost = 0
-        for path, array, field in self._stacks(schema, later):
-            stacks = array.reshape(len(ids), field.stack)
-            frames = stacks[whole]
-            sink.take(context, context.rings.numbers[schema.by_path[path]], field, frames.ravel())
-            stacks[whole] = frames
-            if len(whole) and frames.min() == LOST:
-                gone = whole[(frames == LOST).any(axis=1)]
-                ids[gone], lost = LOST, lost + len(gone)
-        return lost

@@ -44,7 +44,7 @@ class Relabelling:
         self._width = min(request.n_step, max(part.sampler.store.capacity for part in parts))
         path = NEXT_PREFIX + self._name, self._hindsight.achieved
         blueprint = first.blueprint((1 + self._width, len(self._rows)), None, PLAIN, under=path)
-        self._achieved = Gathering(blueprint, schema)
+        self._achieved = Gathering(blueprint)
         self._ids = np.full(blueprint.shape, PADDING)
 
     def fetch(self, part: Part, ids: np.ndarray, places: np.ndarray) -> int:

@@ -25,6 +25,13 @@ def plan_for(blueprint: Blueprint, context: KernelContext, later: bool = False) 
     return plans[later].address
 
 
+def stacks_of_ids(
+    blueprint: Blueprint, context: KernelContext, later: bool
+) -> dict[int, list[int]]:
+    """For each ring, the places of the arrays that this context's plan fills with its frame ids."""
+    return blueprint.plans[context][later].stacks_of_ids
+
+
 class _Plan:
     """It does not refer to its context, and is dropped with it."""
 
@@ -37,9 +44,12 @@ class _Plan:
         if sums:
             self._plan_returns(blueprint, context)
         columns, stacks, changing = [], [], []
+        self.stacks_of_ids: dict[int, list[int]] = {}
         for path, index in (blueprint.later if later else blueprint.fields).items():
             leaf, cut = schema.by_path[path], blueprint.cuts[index]
             place = schema.from_last_step(leaf), cut.offset, 0
+            if path in blueprint.extras.frame_ids:
+                self.stacks_of_ids.setdefault(context.rings.numbers[leaf], []).append(index)
             if sums and leaf is schema.reward:
                 self._set(reward=cut.offset, reward_itemsize=cut.dtype.itemsize)
                 if leaf.field.mutable:

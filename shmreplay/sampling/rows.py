@@ -148,7 +148,7 @@ def _in_batches(
 
 def _gathering(sampler: Sampler, ids: np.ndarray, keys: Keys) -> Gathering:
     blueprint = sampler.blueprint(ids.shape, names_in(keys), PLAIN)
-    gathering = Gathering(blueprint, sampler.store.settings.schema)
+    gathering = Gathering(blueprint)
     gathering.attribute("weights").fill(1.0)
     return gathering
 

@@ -2,8 +2,10 @@
 
 from time import monotonic
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from shmreplay.sampling.blueprint import NO_EXTRAS, POOL_BYTES, Blueprint, Extras, Pool
+from shmreplay.sampling.destination import Helpers
 from shmreplay.sampling.dice import Dice, Seeds
 from shmreplay.sampling.episodes import Episodes
 from shmreplay.sampling.positions import Positions
@@ -27,9 +29,9 @@ class Sampler:
         self.context = context
         self.store = context.store
         self.shortcuts: dict[Any, Any] = {}  # What the quickest draws need, by their arguments.
-        self._seeds = seeds
+        self.seeds = seeds
         self._blueprints: dict[tuple[Any, ...], Blueprint] = {}
-        self._helpers: list[KernelContext] = []
+        self._lent: WeakKeyDictionary[Helpers, list[KernelContext]] = WeakKeyDictionary()
         self._pool = Pool()
         self._seats = context.store.seats
         self._rate_limit = context.store.settings.rate_limit
@@ -45,7 +47,7 @@ class Sampler:
     @lazy
     def dice(self) -> Dice:
         """Made late, so that calls which draw nothing at random do not change later draws."""
-        return self._seeds.next_dice()
+        return self.seeds.next_dice()
 
     @lazy
     def episodes(self) -> Episodes:
@@ -59,11 +61,12 @@ class Sampler:
     def in_streams(self) -> Positions:
         return Positions(self.context, crosses=True)
 
-    def helpers(self, count: int) -> list[KernelContext]:
-        """Contexts for other threads that copy for this one."""
-        while len(self._helpers) < count:
-            self._helpers.append(KernelContext(self.store, scattered=True))
-        return self._helpers[:count]
+    def contexts_for(self, helpers: Helpers) -> list[KernelContext]:
+        """One for each of these threads, which copy for this one."""
+        if helpers not in self._lent:
+            count = helpers.count
+            self._lent[helpers] = [KernelContext(self.store, scattered=True) for _ in range(count)]
+        return self._lent[helpers]
 
     def blueprint(
         self,

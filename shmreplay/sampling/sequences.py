@@ -97,8 +97,7 @@ class Windows:
         request, blueprint, sampler = self._request, self._blueprint, part.sampler
         if self._ids.shape != blueprint.shape:
             self._ids = np.empty(blueprint.shape, np.int64)
-            schema = self._parts[0].sampler.store.settings.schema
-            self.gathering = Gathering(blueprint, schema, self._destination)
+            self.gathering = Gathering(blueprint, self._destination)
         (count, width), ids = blueprint.shape, self._ids.ravel()
         firsts = self.gathering.slab + blueprint.cuts[blueprint.attributes["first"]].offset
         shape = request.burn_in, width, int(request.cross_episodes)

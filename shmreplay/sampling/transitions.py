@@ -34,7 +34,7 @@ class Transitions:
                 doubts.check_episodes(part.sampler.store)
         self._request = request
         self.drawn = np.empty(math.prod(request.shape), np.int64)
-        self.gathering = Gathering(blueprint, first.store.settings.schema, destination)
+        self.gathering = Gathering(blueprint, destination)
         self._relabelling = request.hindsight and Relabelling(parts, request, self.gathering)
 
     def selector(self, sampler: Sampler) -> Selector:

@@ -42,6 +42,7 @@ class Rings:
         self._rings = rings = store.layout.rings
         self._scratch = scratch
         self._records = np.zeros(2 * len(rings), tables.RING)
+        self._first = address_of(self._records)
         self._readable: set[int] = set()
         self.numbers = {leaf: number for number, ring in enumerate(rings) for leaf in ring.leaves}
         self.heap = 0
@@ -78,7 +79,7 @@ class Rings:
             fill(self._records, len(rings) + number, stack=1, pieces=1)
 
     def address(self, record: int) -> int:
-        return address_of(self._records) + record * tables.RING.itemsize
+        return self._first + record * tables.RING.itemsize
 
     def address_of(self, leaf: Leaf) -> int:
         """That of the record for a field's stacks, or 0 if it has none."""

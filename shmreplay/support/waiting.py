@@ -4,6 +4,8 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
 from shmreplay.support.forks import register_at_fork
 
@@ -12,6 +14,9 @@ LONGEST_PAUSE = 2e-3
 
 _alarms: dict[int, list[Callable[[], None]]] = {}
 register_at_fork(after_in_child=_alarms.clear)
+_call_alarms: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("alarms", default=())
+
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -28,9 +33,16 @@ def alarm(check: Callable[[], None]) -> Iterator[None]:
             _alarms.pop(thread, None)
 
 
+def call_with_alarm(check: Callable[[], None], call: Callable[[], Result]) -> Result:
+    """`alarm` for one call. It has a context of its own, so no Ctrl-C leaves the alarm set."""
+    context = copy_context()
+    context.run(_call_alarms.set, (*_call_alarms.get(), check))
+    return context.run(call)
+
+
 def check_alarms() -> None:
     """Raise what any alarm of this thread has to raise."""
-    for check in tuple(_alarms.get(threading.get_ident(), ())):
+    for check in (*_alarms.get(threading.get_ident(), ()), *_call_alarms.get()):
         check()
 
 

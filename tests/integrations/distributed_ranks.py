@@ -58,6 +58,7 @@ def scenarios(rank):
         yield "uniform", seen(distributed.sample(buffer, DRAWS))
         yield "latest", error_of(lambda: distributed.sample(buffer, 4, latest=5))
         yield "bad size", error_of(lambda: distributed.sample(buffer, -rank or 4))
+        yield "mix", error_of(lambda: distributed.sample(sr.Mix([buffer, buffer]), 4))
         beta = 1 if rank else lambda number: 1 / number
         with distributed.Loader(buffer, 4, device="cpu", beta=beta) as loader:
             yield "own error", error_of(lambda: next(loader))
@@ -70,6 +71,10 @@ def scenarios(rank):
         ) as loader:
             for name in ("beta 0", "beta 0.5", "loader"):
                 yield name, seen(next(loader))
+        with distributed.Loader(buffer, DRAWS, device="numpy", prefetch=0, beta=1) as loader:
+            loader.update_priorities([0], [-1 if rank == 2 else PRIORITIES[0]])
+            yield "bad priority", error_of(lambda: next(loader))
+            yield "numpy loader", seen(next(loader))
         if rank == 1:
             yield "group", error_of(lambda: distributed.sample(buffer, 4, group=outer_ranks))
         else:

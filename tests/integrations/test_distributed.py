@@ -1,5 +1,6 @@
 """Weights for the union of shards, from one launch of three ranks under torchrun."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -8,7 +9,13 @@ import sys
 import distributed_ranks
 import numpy as np
 import pytest
+import torch
 from distributed_ranks import ALPHA, LARGE, PRIORITIES, SMALL
+from support.rows import numbered_buffer
+
+from shmreplay.integrations import distributed
+from shmreplay.learn import devices
+from shmreplay.learn.tensors import TensorTransfer
 
 LOOPBACK = "127.0.0.1"
 RANKS = 3
@@ -70,7 +77,9 @@ def test_uniform_shard_weighs_by_its_rows_per_rank(results):
     assert [set(batch["weights"]) for batch in results["uniform"]] == [{1}, {1}, {0.5}]
 
 
-@pytest.mark.parametrize(("scenario", "beta"), [("beta 0", 0), ("beta 0.5", 0.5), ("loader", 1)])
+@pytest.mark.parametrize(
+    ("scenario", "beta"), [("beta 0", 0), ("beta 0.5", 0.5), ("loader", 1), ("numpy loader", 1)]
+)
 def test_rows_count_as_they_would_in_one_buffer_holding_the_union(results, scenario, beta):
     in_union = MASSES / MASSES.sum()
 
@@ -97,6 +106,8 @@ def test_group_leaves_other_ranks_out(results):
         ("empty with loader", "EmptyError", "ranks [2] of 3"),
         ("bad size", "ValueError", "ranks [1, 2] of 3. Rank 1 raised ValueError: batch_size"),
         ("latest", "ValueError", "latest="),
+        ("mix", "ValueError", "a Mix"),
+        ("bad priority", "ValueError", "Rank 2 raised ValueError: a priority"),
         ("own error", "ReplayError", "Rank 0 raised ZeroDivisionError"),
     ],
 )
@@ -105,3 +116,42 @@ def test_failed_draw_gives_every_rank_the_same_error(results, scenario, kind, wo
 
     assert first[0] == kind and words in first[1]
     assert others == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("backends", "device", "expected"),
+    [
+        ("cuda:nccl", "cuda:1", "cuda:1"),
+        ("cuda:nccl", "cpu", "cuda"),
+        ("cpu:gloo,cuda:nccl", "cuda:1", "cpu"),
+    ],
+)
+def test_all_reduce_that_needs_a_gpu_runs_on_the_loaders(monkeypatch, backends, device, expected):
+    """One pretend rank, whose tensors stay on the host and remember where they were sent."""
+    current, reduced = [torch.device("cpu")], []
+
+    def to(tensor, where):
+        tensor.sent_to = where
+        return tensor
+
+    @contextlib.contextmanager
+    def make_current(where):
+        current.append(where)
+        yield
+        current.pop()
+
+    for name, stand_in in {
+        "get_rank": lambda group: 0,
+        "get_world_size": lambda group: 1,
+        "get_backend_config": lambda group: backends,
+        "all_reduce": lambda tensor, group: reduced.append((tensor.sent_to, current[-1])),
+    }.items():
+        monkeypatch.setattr(torch.distributed, name, stand_in)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    monkeypatch.setattr(torch.cuda, "device", make_current)
+    monkeypatch.setattr(devices, "transfer_to", lambda name: TensorTransfer(torch.device(name)))
+
+    with numbered_buffer(5) as buffer, distributed.Loader(buffer, 4, device=device) as loader:
+        assert next(loader).weights.tolist() == [1] * 4
+
+    assert reduced == [(torch.device(expected),) * 2]

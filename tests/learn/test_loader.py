@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from support.loading import loader_threads
 from support.rows import add_episode, numbered_buffer, values_of
 
 import shmreplay as sr
@@ -30,17 +31,6 @@ def starved():
     """A buffer whose draws wait until it has 10 rows."""
     with numbered_buffer(rate_limit=sr.RateLimit(1, min_size=10)) as buffer:
         yield buffer
-
-
-def loader_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "shmreplay-loader"]
-
-
-@pytest.fixture(autouse=True)
-def no_thread_is_left():
-    before = set(loader_threads())
-    yield
-    assert waiting.poll(lambda: set(loader_threads()) <= before, PATIENCE)
 
 
 def then(action):
@@ -126,7 +116,18 @@ def test_seeded_buffer_gives_the_same_batches_again():
     ("arguments", "error", "words"),
     [
         ({"batch_size": 0}, ValueError, "batch_size"),
-        ({"prefetch": 0}, ValueError, "prefetch"),
+        ({"batch_size": 2**40}, ValueError, "batch_size"),
+        ({"prefetch": -1}, ValueError, "prefetch"),
+        ({"prefetch": 10**6}, ValueError, "prefetch"),
+        ({"threads": 0}, ValueError, "threads"),
+        ({"threads": 10**6}, ValueError, "threads"),
+        ({"cache_bytes": -1}, ValueError, "cache_bytes"),
+        ({"cache_bytes": 10**400}, ValueError, "cache_bytes"),
+        ({"cache_bytes": "1GB"}, ValueError, "cache_bytes"),
+        ({"cache_bytes": 1, "device": "numpy"}, ValueError, "cache_bytes.*numpy"),
+        ({"cache_bytes": 1, "transform": print}, ValueError, "cache_bytes.*transform"),
+        ({"transform": "flip"}, ValueError, "transform"),
+        ({"seed": -1}, ValueError, "seed"),
         ({"device": "gpu"}, ValueError, "device"),
         ({"device": "cuda:99"}, ValueError, "CUDA devices"),
         ({"nstep": 3}, TypeError, "nstep"),
@@ -146,10 +147,15 @@ def test_bad_arguments_fail_at_construction(buffer, arguments, error, words):
         ({"beta": lambda number: -1}, ValueError, "beta"),
         ({"beta": lambda number: 1 / number}, ZeroDivisionError, "division"),
         ({"beta": lambda number: next(iter([]))}, RuntimeError, "StopIteration"),
+        ({"transform": lambda batch: next(iter([]))}, RuntimeError, "StopIteration"),
+        ({"transform": lambda batch: sys.exit("enough")}, SystemExit, "enough"),
+        ({"transform": lambda batch: None}, TypeError, "transform must return a Batch"),
+        ({"transform": lambda batch: batch.replace(x="text")}, TypeError, "'text'.*numpy"),
     ],
 )
-def test_errors_of_a_draw_surface_in_the_caller_each_time(buffer, sampling, error, words):
-    with sr.Loader(buffer, 4, **sampling) as loader:
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_errors_of_a_draw_surface_in_the_caller_each_time(buffer, sampling, error, words, prefetch):
+    with sr.Loader(buffer, 4, prefetch=prefetch, **sampling) as loader:
         for _ in range(2):
             with pytest.raises(error, match=words):
                 next(loader)
@@ -174,9 +180,10 @@ def test_closing_the_buffer_ends_the_loop_with_an_error(buffer):
 
 
 def test_closed_loader_has_no_thread_and_refuses_use(buffer):
+    before = set(loader_threads())
     with sr.Loader(buffer, 4) as loader:
         next(loader)
-        thread = loader._prefetcher._thread
+        (thread,) = set(loader_threads()) - before
     loader.close()
 
     assert not thread.is_alive()
@@ -194,8 +201,9 @@ def test_loader_dropped_without_close_stops_its_thread(buffer):
     assert not thread.is_alive()
 
 
-def test_close_ends_a_rate_limit_wait(starved):
-    loader = sr.Loader(starved, 4, beta=then(lambda: loader.close()))
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_close_ends_a_rate_limit_wait(starved, prefetch):
+    loader = sr.Loader(starved, 4, prefetch=prefetch, beta=then(lambda: loader.close()))
 
     with pytest.raises(sr.ClosedError):
         next(loader)
@@ -210,13 +218,13 @@ def test_close_returns_while_a_prefetch_waits_for_writers():
                 second_draw.set()
             return 0.4
 
-        loader = sr.Loader(buffer, 8, beta=beta)
+        before, loader = set(loader_threads()), sr.Loader(buffer, 8, beta=beta)
         next(loader)
         assert second_draw.wait(PATIENCE)
 
         loader.close()
 
-        assert not loader._prefetcher._thread.is_alive()
+        assert set(loader_threads()) <= before
         assert buffer.stats()["sampled"] == 8
 
 
@@ -285,6 +293,8 @@ fields = {"x": sr.Field(100_000)}
 buffer = sr.ReplayBuffer(4, fields)
 buffer.add(x=[1.0] * 100_000)
 assert sr.Scaler.fit(buffer, "x")(buffer.sample(1))["x"].max() == 0
+with sr.Loader(buffer, 32, device="numpy", threads=2, transform=lambda batch: batch) as loader:
+    assert next(loader)["x"].min() == 1
 assert "torch" not in sys.modules
 
 loader = sr.Loader(buffer, 32, device="cpu")

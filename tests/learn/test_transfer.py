@@ -1,4 +1,4 @@
-"""The pinned-slab protocol, against streams that lag and, where there is one, a real GPU."""
+"""The pinned-slab protocol, against stand-ins for CUDA whose streams lag."""
 
 import itertools
 import threading
@@ -6,13 +6,20 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support.lagging_cuda import LaggingCuda
-from support.rows import numbered_buffer, values_of
+from support.lagging_cuda import GLOBAL_MODE, LaggingCuda
+from support.learners import BATCHES, LEARNERS, wrong_batches
+from support.loading import PLENTY, Film, by_number, contents, plain_draw
+from support.rows import add_episode, numbered_buffer, values_of
 
 import shmreplay as sr
-from shmreplay.learn.transfer import SLABS
+from shmreplay.learn.cuda import SLABS
 
-BATCHES = 6 * SLABS
+OPTIONS = {
+    "ahead": {"prefetch": 1},
+    "on demand": {"prefetch": 0},
+    "cache": {"prefetch": 1, "cache_bytes": PLENTY},
+    "small cache": {"prefetch": 0, "cache_bytes": 1000},
+}
 
 
 @pytest.fixture
@@ -22,65 +29,22 @@ def buffer():
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    return LaggingCuda(monkeypatch)
+def pictures(make_buffer):
+    return Film(make_buffer).play(100, 100)
 
 
-def read(gpu, batch):
-    return batch.ids, gpu.read_later(batch["value"])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_batches_hold_the_rows_of_their_ids_although_copies_lag(gpu, pictures, learner, options):
+    assert wrong_batches(pictures, learner, "cuda", **options) == 0
 
 
-def holds_many_batches(gpu, loader):
-    held = list(itertools.islice(loader, BATCHES))
-    return [read(gpu, batch) for batch in held]
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize(("learner", "wait"), LEARNERS.items())
+def test_batches_go_wrong_when_one_wait_is_removed(monkeypatch, pictures, learner, wait, options):
+    LaggingCuda(monkeypatch, without=wait)
 
-
-def reads_each_batch_at_once(gpu, loader):
-    reads = []
-    for batch in itertools.islice(loader, BATCHES):
-        reads.append(read(gpu, batch))
-        gpu.current_stream().run()
-    return reads
-
-
-def drops_batches_before_its_kernels_run(gpu, loader):
-    return [read(gpu, batch) for batch in itertools.islice(loader, BATCHES)]
-
-
-def closes_with_a_copy_in_flight(gpu, loader):
-    batch = next(loader)
-    loader.close()
-    return [read(gpu, batch)]
-
-
-LEARNERS = [
-    pytest.param(learner, wait, id=learner.__name__)
-    for learner, wait in [
-        (holds_many_batches, "Event.synchronize"),
-        (reads_each_batch_at_once, "Stream.wait_event"),
-        (drops_batches_before_its_kernels_run, "Tensor.record_stream"),
-        (closes_with_a_copy_in_flight, "Stream.synchronize"),
-    ]
-]
-
-
-def wrong_batches(gpu, buffer, learner):
-    # The learner has a stream of its own, so a wait on any other stream does not help it.
-    with sr.Loader(buffer, 32, prefetch=1) as loader, torch.cuda.stream(torch.cuda.Stream()):
-        reads = learner(gpu, loader)
-        gpu.current_stream().run()
-    assert reads
-    return sum(not np.array_equal(values, values_of(ids)) for ids, values in reads)
-
-
-@pytest.mark.parametrize(("learner", "wait"), LEARNERS)
-def test_batches_hold_the_rows_of_their_ids_although_copies_lag(gpu, buffer, learner, wait):
-    assert wrong_batches(gpu, buffer, learner) == 0
-
-
-@pytest.mark.parametrize(("learner", "wait"), LEARNERS)
-def test_batches_go_wrong_when_one_wait_is_removed(monkeypatch, buffer, learner, wait):
-    assert wrong_batches(LaggingCuda(monkeypatch, without=wait), buffer, learner) > 0
+    assert wrong_batches(pictures, learner, "cuda", **options) > 0
 
 
 def test_each_batch_is_one_copy_on_a_side_stream_and_memory_is_reused(gpu, buffer):
@@ -90,19 +54,87 @@ def test_each_batch_is_one_copy_on_a_side_stream_and_memory_is_reused(gpu, buffe
             gpu.current_stream().run()
 
     assert len(gpu.copies) in (BATCHES, BATCHES + 1)
-    assert all(stream is not gpu.default_stream for _, stream in gpu.copies)
+    assert all(stream is not gpu.default_stream for _, stream, _ in gpu.copies)
     assert len(gpu.pinned) == SLABS
     assert len(gpu.blocks) <= 3
+
+
+def test_missing_frames_travel_in_the_same_copy_and_are_counted(gpu, pictures):
+    with sr.Loader(pictures, 32, prefetch=0, cache_bytes=PLENTY) as loader:
+        list(itertools.islice(loader, 40))
+
+    sizes = [nbytes for *_, nbytes in gpu.copies]
+    assert len(sizes) == 40 and sum(sizes) == loader.stats()["bytes_sent"]
+    assert sizes[-1] < sizes[0] / 2
+    assert len(gpu.pinned) <= 2 * SLABS
+
+
+TRANSFORMS = {
+    "nothing": lambda batch: batch,
+    "a little": lambda batch: batch.replace(reward=batch["reward"] * 2, step=np.float64(3)),
+    "much more": lambda batch: batch.replace(large=np.repeat(batch["value"], 50, axis=1)),
+    "the most of it": lambda batch: batch.replace(value=batch["value"][:, 0].astype(np.int8)),
+    "all of it": lambda batch: batch.take(np.arange(0, 32, 2)),
+    "views": lambda batch: batch.take(slice(1, None)).replace(again=batch["reward"]),
+    "no rows": lambda batch: batch.take(slice(0)),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_what_a_transform_returns_still_goes_in_one_copy(gpu, buffer, transform):
+    with sr.Loader(buffer, 32, prefetch=0, transform=transform, seed=by_number) as loader:
+        held = list(itertools.islice(loader, BATCHES))
+
+    for number, batch in enumerate(held):
+        expected = transform(buffer.sample(32, seed=number))
+        assert contents(batch) == contents(
+            expected.replace(**{x: np.asarray(expected[x]) for x in expected})
+        )
+    useful = sum(
+        len(found[2]) for path, found in contents(held[0]).items() if found and path != ("ids",)
+    )
+    assert len(gpu.copies) == BATCHES and len(gpu.pinned) <= 2 * SLABS
+    assert all(nbytes <= 2 * useful + 4 * 64 for *_, nbytes in gpu.copies)
+
+
+def test_source_that_draws_nothing_new_still_goes_in_one_copy(gpu, buffer):
+    data = buffer.latest()
+
+    class Table:
+        def sample(self, batch_size, seed):
+            return data.take(np.arange(batch_size) + seed)
+
+    with sr.Loader(Table(), 8, prefetch=0, seed=by_number) as loader:
+        held = list(itertools.islice(loader, BATCHES))
+
+    assert [contents(x) for x in held] == [contents(Table().sample(8, n)) for n in range(BATCHES)]
+    assert len(gpu.copies) == BATCHES and len(gpu.pinned) == SLABS
+
+
+def test_arrays_that_the_users_code_keeps_are_never_overwritten(gpu, buffer):
+    kept = []
+
+    def keep(batch):
+        kept.append((batch.ids, batch["value"][:, 1:]))
+        return batch
+
+    with sr.Loader(buffer, 32, transform=keep) as loader:
+        list(itertools.islice(loader, BATCHES))
+
+    for ids, values in kept:
+        np.testing.assert_array_equal(values, values_of(ids)[:, 1:])
 
 
 @pytest.mark.parametrize(("device", "index"), [(None, 1), ("cuda", 1), ("cuda:0", 0)])
 def test_device_is_the_current_one_of_the_calling_thread_unless_named(gpu, buffer, device, index):
     torch.cuda.set_device(1)
 
-    with sr.Loader(buffer, 4, device=device) as loader:
-        next(loader)
+    for prefetch in (0, 1):
+        with sr.Loader(buffer, 4, device=device, prefetch=prefetch) as loader:
+            next(loader)
 
-    assert {device for device, _ in gpu.copies} == {torch.device("cuda", index)}
+    assert {device for device, *_ in gpu.copies} == {torch.device("cuda", index)}
+    assert torch.cuda.current_device() == 1
 
 
 def test_device_that_is_not_there_is_refused(gpu, buffer):
@@ -112,10 +144,12 @@ def test_device_that_is_not_there_is_refused(gpu, buffer):
 
 def test_slabs_grow_for_longer_episodes_while_copies_are_in_flight(gpu):
     with (
-        numbered_buffer(2, 3, 40, 900) as buffer,
+        numbered_buffer(2, 3, 40) as buffer,
         sr.Loader(buffer, 1, length=None, by="episode") as loader,
     ):
-        held = list(itertools.islice(loader, 60))
+        held = list(itertools.islice(loader, 30))
+        add_episode(buffer, 900)
+        held += itertools.islice(loader, 30)
         gpu.current_stream().run()
 
     assert {batch.ids.shape[1] for batch in held} == {2, 3, 40, 900}
@@ -171,74 +205,29 @@ def test_callers_own_draws_do_not_land_in_the_slabs(gpu, buffer):
         assert not any(np.shares_memory(own["value"], slab) for slab in gpu.pinned)
 
 
-def assert_every_dtype_arrives(device, wait):
-    dtypes = ["bool", "uint8", "int16", "uint32", "int64", "float16", "float32", "float64"]
-    fields = {"obs": {dtype: sr.Field(3, dtype) for dtype in dtypes}}
-    fields |= {"reward": sr.Field(), "done": sr.Field((), bool)}
-    numbers = np.arange(30).reshape(10, 3)
-    with sr.ReplayBuffer(10, fields, seed=0) as buffer:
-        obs = {dtype: numbers.astype(dtype) for dtype in dtypes}
-        buffer.extend(obs=obs, reward=np.arange(10), done=np.zeros(10))
-        with sr.Loader(buffer, 7, device=device, n_step=2, gamma=0.5) as loader:
-            batch = next(loader)
-        expected = buffer.get(batch.ids, n_step=2, gamma=0.5)
-    wait()
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_loader_that_is_dropped_keeps_its_slabs_until_they_are_copied(gpu, buffer, prefetch):
+    batch = next(sr.Loader(buffer, 32, prefetch=prefetch, seed=0))
+    for thread in threading.enumerate():
+        if thread.name == "shmreplay-loader":
+            thread.join(60)
 
-    pairs = [(batch["obs"][dtype], expected["obs"][dtype]) for dtype in dtypes]
-    pairs += [(batch["reward"], expected["reward"]), (batch.weights, expected.weights)]
-    pairs += [(batch.discount, expected.discount), (batch.steps, expected.steps)]
-    for tensor, array in pairs:
-        np.testing.assert_array_equal(tensor.cpu().numpy(), array, strict=True)
+    assert contents(batch) == contents(plain_draw(buffer, 32, 0))
 
 
-def assert_fields_have_their_own_version_counters(buffer, device, wait):
-    with sr.Loader(buffer, 8, device=device) as loader:
-        batch = next(loader)
-    wait()
-    scale = torch.ones(8, device=batch["reward"].device, requires_grad=True)
-    loss = (scale * batch["reward"]).sum()
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("without", [None, "cuThreadExchangeStreamCaptureMode"])
+def test_capture_in_another_thread_survives_only_because_of_the_relaxed_mode(
+    monkeypatch, make_buffer, without, options
+):
+    gpu = LaggingCuda(monkeypatch, without)
+    buffer = Film(make_buffer, priority=sr.Proportional()).play(50)
+    priorities = gpu.compute(np.ones(8))
 
-    batch["value"].add_(1)
-    batch.weights.mul_(2)
-    loss.backward()
+    gpu.capturing = True
+    with sr.Loader(buffer, 8, **options) as loader:
+        for batch in itertools.islice(loader, BATCHES):
+            loader.update_priorities(batch.ids, priorities)
 
-    assert scale.grad.tolist() == [1.0] * 8
-
-
-def test_every_dtype_arrives_bit_for_bit(gpu):
-    assert_every_dtype_arrives("cuda", gpu.default_stream.run)
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_editing_one_field_does_not_break_backward_through_another(gpu, buffer, device):
-    assert_fields_have_their_own_version_counters(buffer, device, gpu.default_stream.run)
-
-
-@pytest.mark.cuda
-class TestOnARealGpu:
-    def test_every_dtype_arrives_bit_for_bit(self):
-        assert_every_dtype_arrives("cuda", torch.cuda.synchronize)
-
-    def test_editing_one_field_does_not_break_backward_through_another(self, buffer):
-        assert_fields_have_their_own_version_counters(buffer, "cuda", torch.cuda.synchronize)
-
-    @pytest.mark.parametrize("sampling", [{}, {"length": None, "by": "episode"}])
-    def test_held_batches_keep_their_rows(self, sampling):
-        with numbered_buffer(2, 40, 900) as buffer, sr.Loader(buffer, 2, **sampling) as loader:
-            held = list(itertools.islice(loader, 50))
-
-        for batch in held:
-            assert batch["value"].is_cuda
-            np.testing.assert_array_equal(batch["value"].cpu(), values_of(batch.ids))
-
-    def test_busy_learner_on_its_own_stream_reads_batches_it_has_dropped(self, buffer):
-        reads = []
-        with sr.Loader(buffer, 4096) as loader, torch.cuda.stream(torch.cuda.Stream()):
-            busywork = torch.eye(4096, device="cuda")
-            for batch in itertools.islice(loader, 50):
-                busywork = busywork @ busywork
-                reads.append((batch.ids, batch["value"].clone()))
-        torch.cuda.synchronize()
-
-        for ids, values in reads:
-            np.testing.assert_array_equal(values.cpu(), values_of(ids))
+    assert bool(gpu.faults) == bool(without)
+    assert gpu.capture_mode() == GLOBAL_MODE

@@ -1,0 +1,115 @@
+"""A loader's batches by their number: the arguments of each draw, its seed and its transform."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from shmreplay.batch import Batch
+from shmreplay.buffer import ReplayBuffer, access
+from shmreplay.buffer.mix import Mix
+from shmreplay.sampling import request
+from shmreplay.sampling.destination import Destination, first_draw_into
+from shmreplay.sampling.dice import QUICK_SEEDS, Seeds
+from shmreplay.support import checks
+
+SCHEDULED = ("beta", "n_step", "gamma", "seed")
+
+_SEED_STEP = 0xB504F333F9DE649  # Odd, so that seeds do not repeat, and unlike the dice's own step.
+_BUILT_IN = (ReplayBuffer.sample, ReplayBuffer.sample_sequences, Mix.sample, Mix.sample_sequences)
+
+
+def sampling_method(source: Any, sampling: Mapping[str, Any]) -> Callable[..., Batch]:
+    """The method of `source` that these keyword arguments are meant for."""
+    name = "sample_sequences" if "length" in sampling else "sample"
+    method = getattr(source, name, None)
+    if not callable(method) or isinstance(source, type):
+        raise TypeError(
+            f"pass a buffer and then a batch size. The first argument is {source!r:.80}, which is "
+            f"not an object with a {name}() method."
+        )
+    return method
+
+
+class Draws:
+    """A batch depends on its number, the seed and the stored rows, and on no earlier call."""
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        sampling: dict[str, Any],
+        transform: Callable[[Batch], Batch] | None,
+    ) -> None:
+        self._method = sampling_method(source, sampling)
+        self._batch_size = request.size(batch_size)
+        if transform is not None and not callable(transform):
+            raise ValueError(f"transform must be a function of a batch, got {transform!r:.80}")
+        self._transform = transform
+        if isinstance(sampling.get("keys"), Iterator):  # The first draw would use it up.
+            sampling["keys"] = tuple(sampling["keys"])
+        if sampling.get("seed") is not None and not callable(sampling["seed"]):
+            sampling["seed"] = partial(_nth_seed, checks.integer("seed", sampling["seed"], 0))
+        self._schedules = {x: sampling[x] for x in SCHEDULED if callable(sampling.get(x))}
+        try:
+            bound = inspect.signature(self._method).bind(batch_size, **sampling)
+        except TypeError as error:
+            name = getattr(self._method, "__name__", "sample")
+            raise TypeError(
+                f"Loader passes its other arguments to {name}(), which {error}"
+            ) from None
+        self._is_built_in = getattr(self._method, "__func__", None) in _BUILT_IN
+        if self._is_built_in:
+            bound.apply_defaults()
+            self.source = self._method.__self__  # type: ignore[attr-defined]
+            sampling = {x: value for x, value in bound.arguments.items() if x != "batch_size"}
+        self.sampling = sampling
+        self.number = 0
+        self._request: request.Request | None = None
+        self._seeds: dict[Seeds, int] = {}
+
+    @property
+    def reaches_user_code(self) -> bool:
+        """Whether a batch passes through code that may read, keep or replace its arrays."""
+        return self._transform is not None or not self._is_built_in
+
+    def seed_from(self, seeds: Seeds) -> int:
+        """This batch's, for a buffer that has these seeds."""
+        if seeds not in self._seeds:
+            self._seeds[seeds] = seeds.next_loader_seed()
+        return _nth_seed(self._seeds[seeds], self.number)
+
+    def draw(self, into: Destination) -> Batch:
+        try:
+            batch = self._sample(into)
+            return _checked(self._transform(batch), "transform") if self._transform else batch
+        except StopIteration as error:  # Raised by `next`, it would end the loop without a word.
+            raise RuntimeError("a function given to the Loader raised StopIteration") from error
+
+    def _sample(self, into: Destination) -> Batch:
+        if not self._is_built_in:
+            call = partial(self._method, self._batch_size, **self._options())
+            return _checked(first_draw_into(into, call), "the sampling method")
+        if self._schedules or not self._request:
+            if "length" in self.sampling:
+                self._request = request.for_windows(self._batch_size, **self._options())
+            else:
+                self._request = request.for_rows((self._batch_size,), **self._options())
+        return access.draw(self.source, self._request, into)
+
+    def _options(self) -> dict[str, Any]:
+        return self.sampling | {name: at(self.number) for name, at in self._schedules.items()}
+
+
+def _nth_seed(seed: int, number: int) -> int:
+    """Far apart, so that loaders with neighbouring seeds share no batch."""
+    return seed ^ number * _SEED_STEP % QUICK_SEEDS
+
+
+def _checked(batch: Any, origin: str) -> Batch:
+    if not isinstance(batch, Batch):
+        raise TypeError(
+            f"{origin} must return a Batch, got {type(batch).__name__}. To change or add fields, "
+            "return batch.replace(...)."
+        )
+    return batch

@@ -1,0 +1,111 @@
+"""A loader's threads. They take no lock, so Ctrl-C and signal handlers may strike at any line."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shmreplay.support import waiting
+
+ALARM_INTERVAL = 0.02
+
+Job = Callable[[], Any]
+
+
+class Worker:
+    """One thread that does jobs in turn, from `start` until `stop`.
+
+    `SimpleQueue.put` is safe in a finalizer or a signal handler, and so are `post` and `stop`.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._latest: threading.Thread | None = None
+        self._chosen: dict[str, threading.Thread | None] = {}  # Set once, by `setdefault`.
+        self._ended = False
+
+    def start(self) -> None:
+        while not self._chosen:
+            # After a Ctrl-C nobody can tell if a thread is on its way. If two come, one is chosen.
+            if self._latest is None or self._latest.ident is None:
+                self._latest = threading.Thread(target=self._run, name=self._name, daemon=True)
+                self._latest.start()
+            else:
+                time.sleep(waiting.FIRST_PAUSE)
+
+    def post(self, job: Job) -> None:
+        """`job` must see to its own errors."""
+        self._jobs.put(job)
+
+    def has_jobs(self) -> bool:
+        """Whether any has yet to begin."""
+        return not self._jobs.empty()
+
+    def ask(self, job: Job) -> Job:
+        """Return a call that waits for the job's result, or raises its error, or an alarm's."""
+        reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        waiting.check_alarms()  # They tell if the thread has been stopped.
+        self.start()
+        self.post(partial(_answer, job, reply))
+        return partial(_result, reply)
+
+    def stop(self) -> None:
+        """End after the jobs that were posted so far."""
+        self._jobs.put(None)
+
+    def join(self) -> None:
+        thread = self._chosen.setdefault("thread", None)  # If none has begun, now none will.
+        if thread is threading.current_thread():
+            return
+        if thread:
+            # A `Thread.join` that was interrupted may take a running thread for ended, or keep
+            # the lock that a signal handler's `join` then waits for.
+            while not self._ended:
+                time.sleep(waiting.FIRST_PAUSE)
+            thread.join(1.0)
+        self._jobs = queue.SimpleQueue()  # Frees the jobs that came too late.
+
+    def _run(self) -> None:
+        this = threading.current_thread()
+        if self._chosen.setdefault("thread", this) is this:
+            try:
+                while job := self._jobs.get():
+                    job()
+                    del job  # And with it the memory that it used.
+            finally:
+                self._ended = True
+
+
+class Crew:
+    """The `Helpers` of one loader."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.workers = [Worker("shmreplay-loader-copy") for _ in range(count)]
+
+    def run(self, jobs: list[Callable[[], int]]) -> int:
+        own, *others = jobs
+        results = [worker.ask(job) for worker, job in zip(self.workers, others, strict=False)]
+        return own() + sum(result() for result in results)
+
+
+def _answer(job: Job, reply: "queue.SimpleQueue[Any]") -> None:
+    try:
+        reply.put(job())
+    except BaseException as error:
+        reply.put(error)
+
+
+def _result(reply: "queue.SimpleQueue[Any]") -> Any:
+    while True:
+        with contextlib.suppress(queue.Empty):
+            result = reply.get(timeout=ALARM_INTERVAL)
+            break
+        waiting.check_alarms()
+    if isinstance(result, BaseException):
+        raise result
+    return result

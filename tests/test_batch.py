@@ -1,0 +1,213 @@
+"""`Batch.replace`, `take` and `to_dict`, on arrays and on tensors."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support.loading import Film, contents, goal_reward
+from torch.utils.data import DataLoader
+
+import shmreplay as sr
+from shmreplay.batch import ATTRIBUTES, arrays_of, map_arrays
+from shmreplay.support import nested
+
+ROWS = 6
+DTYPES = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+DTYPES += ["float16", "float32", "float64"]
+MASK = [True, False, False, True, True, False]
+
+DEVICES = [
+    "numpy",
+    pytest.param("cpu", marks=pytest.mark.in_place_of_cuda),
+    pytest.param("cuda", marks=pytest.mark.cuda),
+]
+INDEXES = {
+    "list": ([4, 0, 4], [4, 0, 4]),
+    "negative": (np.array([-1, -6], np.int8), [5, 0]),
+    "unsigned": (np.array([1, 0, 1, 1, 0, 0], np.uint8), [1, 0, 1, 1, 0, 0]),
+    "flipped array": (np.arange(3)[::-1], [2, 1, 0]),
+    "two axes": (np.array([[0, 1], [5, 2]]), [[0, 1], [5, 2]]),
+    "range": (range(1, 3), [1, 2]),
+    "nothing": ([], []),
+    "mask": (np.array(MASK), [0, 3, 4]),
+    "list of bools": (MASK, [0, 3, 4]),
+    "tensor": (torch.tensor([3, 1], dtype=torch.int32), [3, 1]),
+    "tensor mask": (torch.tensor(MASK), [0, 3, 4]),
+    "slice": (slice(1, None, 2), [1, 3, 5]),
+    "slice past the end": (slice(4, 99), [4, 5]),
+    "backward slice": (slice(None, 2, -1), [5, 4, 3]),
+}
+
+
+@pytest.fixture
+def mix(make_buffer):
+    parts = {dtype: sr.Field(2, dtype) for dtype in DTYPES[1:]} | {"bool": sr.Frames(2, bool)}
+    films = [Film(make_buffer, seed=seed, priority=sr.Proportional(), **parts) for seed in (0, 1)]
+    return sr.Mix([film.play(2, 9) for film in films])
+
+
+@pytest.fixture
+def transitions(mix):
+    options = {"future": sr.Future(["obs"]), "hindsight": sr.Hindsight(goal_reward)}
+    return mix.sample(ROWS, n_step=2, gamma=0.5, **options)
+
+
+@pytest.fixture
+def batches(mix, transitions):
+    """Between them they have every attribute."""
+    both = transitions, mix.sample_sequences(ROWS, 3, burn_in=1)
+    assert all(any(getattr(x, name) is not None for x in both) for name in ATTRIBUTES)
+    return both
+
+
+def on(device, batch):
+    return batch if device == "numpy" else batch.to(device)
+
+
+def test_replace_sets_and_adds_fields_and_shares_the_rest(batches):
+    for batch in batches:
+        before, zeros = contents(batch), np.zeros(ROWS)
+
+        changed = batch.replace(reward=zeros, self={"a": zeros})
+
+        assert list(changed) == [*batch, "self"] and changed["reward"] is zeros
+        assert changed["obs"] is batch["obs"]
+        assert all(getattr(changed, x) is getattr(batch, x) for x in ("ids", *ATTRIBUTES))
+        assert contents(batch) == before
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_take_gives_those_rows_of_every_field_and_attribute(batches, device):
+    for batch in batches:
+        for name, (index, positions) in INDEXES.items():
+            rows = np.array(positions, int)
+
+            taken = on(device, batch).take(index)
+
+            expected = map_arrays(batch, lambda array, rows=rows: array[rows], batch.ids[rows])
+            assert contents(taken) == contents(expected), name
+            assert all(torch.as_tensor(x).is_cuda == (device == "cuda") for x in arrays_of(taken))
+            assert type(taken.ids) is np.ndarray
+            assert isinstance(taken.weights, np.ndarray) == (device == "numpy")
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_data_set_on_a_device_is_drawn_from_with_positions_there(mix, device):
+    buffer = mix.buffers[0]
+    data = buffer.latest().to(device)
+
+    batch = data.take(torch.randint(len(data.ids), (20,), device=device))
+
+    assert contents(batch) == contents(buffer.get(batch.ids))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("index", "error"),
+    [
+        ([ROWS], IndexError),
+        ([-ROWS - 1], IndexError),
+        (np.array([2**64 - 1], np.uint64), IndexError),
+        (MASK[1:], IndexError),
+        (2, ValueError),
+        ([0.5], ValueError),
+        ([MASK], ValueError),
+        ("obs", ValueError),
+        (None, ValueError),
+    ],
+    ids=str,
+)
+def test_take_refuses_what_names_no_rows(transitions, device, index, error):
+    with pytest.raises(error):
+        on(device, transitions).take(index)
+
+
+def test_only_a_forward_slice_shares_memory(transitions):
+    assert np.shares_memory(transitions.take(slice(2))["reward"], transitions["reward"])
+    assert not np.shares_memory(transitions.take([0, 1])["reward"], transitions["reward"])
+
+
+def test_take_follows_the_device_of_each_array(transitions):
+    batch = transitions.to("meta").replace(host=np.arange(ROWS)).take([3, 1])
+
+    assert batch["reward"].is_meta and batch["reward"].shape == (2,)
+    assert batch["host"].tolist() == [3, 1]
+
+
+def test_to_dict_is_plain_and_has_each_attribute_that_is_set(batches):
+    transitions, windows = (batch.to_dict() for batch in batches)
+    common = {"obs", "next_obs", "reward", "done", "ids", "weights", "source"}
+
+    assert set(transitions) == common | {"discount", "steps", "future", "offset", "relabelled"}
+    assert set(windows) == common | {"mask", "first"}
+    assert (
+        type(transitions) is type(transitions["obs"]) is type(transitions["future"]["obs"]) is dict
+    )
+    assert transitions["obs"]["int8"] is batches[0]["obs"]["int8"]
+    transitions["obs"].clear()
+    assert batches[0]["obs"]
+
+
+def test_to_dict_refuses_a_field_named_like_an_attribute_that_is_set(transitions):
+    assert transitions.replace(mask=np.ones(ROWS)).to_dict()["mask"].all()
+    for name in ("ids", "weights", "future"):
+        with pytest.raises(sr.SchemaError, match=name):
+            transitions.replace(**{name: np.ones(ROWS)}).to_dict()
+
+
+def assert_survives_torch_save(batch):
+    file = io.BytesIO()
+    torch.save(batch.to_dict(), file)
+    file.seek(0)
+
+    loaded = dict(nested.leaves(torch.load(file)))
+
+    assert len(loaded) == 1 + len(arrays_of(batch))
+    assert loaded.pop(("ids",)).tolist() == batch.ids.tolist()
+    for tensor, original in zip(loaded.values(), arrays_of(batch), strict=True):
+        assert (tensor.dtype, tensor.tolist()) == (original.dtype, original.tolist())
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_to_dict_of_a_loaders_batch_survives_torch_save(mix, device):
+    with sr.Loader(mix, ROWS, device=device, gamma=0.5, future=sr.Future()) as loader:
+        assert_survives_torch_save(next(loader))
+
+
+def test_to_dict_of_views_of_one_storage_survives_torch_save(mix):
+    memory = torch.arange(64, dtype=torch.uint8)
+    views = {"a": memory[:24].view(torch.float32), "b": memory[32:44].view(torch.int16)}
+
+    assert_survives_torch_save(mix.sample(ROWS).to("cpu").replace(**views))
+
+
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_data_loader_collates_the_dicts(transitions, device):
+    halves = [on(device, transitions).take(slice(x, x + 3)).to_dict() for x in (0, 3)]
+
+    (collated,) = DataLoader(halves, batch_size=2)
+
+    for path, array in nested.leaves(transitions.to_dict()):
+        tensor = nested.at(collated, path)
+        np.testing.assert_array_equal(tensor.numpy().reshape(array.shape), array, strict=True)
+
+
+@pytest.mark.parametrize("name", ["ids", *ATTRIBUTES])
+def test_attribute_asked_for_as_a_field_is_pointed_to(transitions, name):
+    with pytest.raises(KeyError, match=rf"batch\.{name}"):
+        transitions[name]
+    assert name not in transitions and transitions.get(name) is None
+    assert transitions.replace(**{name: 5})[name] == 5
+
+
+def test_unknown_field_is_a_plain_key_error(transitions):
+    with pytest.raises(KeyError, match=r"^'nothing'$"):
+        transitions["nothing"]
+
+
+def test_pickle_keeps_every_attribute(batches):
+    for batch in batches:
+        assert contents(pickle.loads(pickle.dumps(batch))) == contents(batch)
