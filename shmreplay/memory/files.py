@@ -13,6 +13,7 @@ from shmreplay.memory.system import OpenFile, libc, open_file
 _DRAFT = ".shmreplay-{}.part"
 _DRAFT_LOCK = 2**40  # Held by the maker of a draft. No block uses this number.
 _START_WRITING = 2
+_NO_REPLACE = 1
 
 
 @contextlib.contextmanager
@@ -56,6 +57,10 @@ def remove_drafts(folder: str) -> list[str]:
 
 def link(file: OpenFile, path: str) -> None:
     """Give a file the absolute `path`, or raise `FileExistsError`."""
+    # gVisor keeps the locks of a file's hard links apart, so a draft is renamed where that works.
+    draft, target = _draft_of(file), os.fsencode(path)
+    if draft and not libc().renameat2(0, os.fsencode(draft), 0, target, _NO_REPLACE):
+        return
     # Any dir_fd makes this linkat(), which can follow the link.
     os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
 
@@ -72,10 +77,8 @@ def replace(file: OpenFile, path: str, keep_as: str | None = None) -> None:
     """
     folder = os.path.dirname(path)
     os.fsync(file.fileno())
-    is_draft = os.fstat(file.fileno()).st_nlink  # Perhaps where there are no hard links.
-    draft = f"{_draft_name(folder)}.done"  # Not locked, so not a name that others remove.
-    if is_draft:
-        draft = os.readlink(f"/proc/self/fd/{file.fileno()}")
+    is_draft = _draft_of(file)
+    draft = is_draft or f"{_draft_name(folder)}.done"  # It has no lock, so it must not be swept.
     try:
         if not is_draft:
             link(file, draft)
@@ -87,6 +90,11 @@ def replace(file: OpenFile, path: str, keep_as: str | None = None) -> None:
         raise
     with contextlib.suppress(OSError), open_file(folder, os.O_RDONLY) as directory:
         os.fsync(directory.fileno())  # Not every file system can.
+
+
+def _draft_of(file: OpenFile) -> str | None:
+    has_name = os.fstat(file.fileno()).st_nlink
+    return os.readlink(f"/proc/self/fd/{file.fileno()}") if has_name else None
 
 
 def _draft_name(folder: str) -> str:

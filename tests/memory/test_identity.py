@@ -91,4 +91,6 @@ def test_draws_from_a_disk_read_no_pages_ahead(make_buffer, tmp_path):
     with open("/proc/self/smaps") as file:
         mappings = file.read().split(str(tmp_path))[1:]
     flags = [mapping.partition("VmFlags:")[2].partition("\n")[0].split() for mapping in mappings]
+    if os.uname().release == "4.4.0":
+        pytest.skip("gVisor does not show the advice")
     assert sorted("rr" in each for each in flags) == [False, True]
