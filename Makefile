@@ -1,4 +1,4 @@
-# Each target makes its own virtual environment and installs what it needs.
+# Most targets make their own virtual environment and install what they need.
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
@@ -6,7 +6,7 @@ ARGS ?=
 
 unexport PYTHONDONTWRITEBYTECODE # The tests start many interpreters.
 
-.PHONY: demo test lint bench reference verify soak
+.PHONY: demo test lint bench gpu reference verify soak
 
 demo: $(VENV)/.has-examples
 	$(VENV)/bin/python examples/atari_apex.py $(ARGS)
@@ -22,6 +22,10 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 bench: $(BENCH_VENV)/.has-bench
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+# With the Python at hand, which needs only NumPy, Numba, multiprocess, torch and pytest.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 reference: $(VENV)/.has-test
 	PYTHONPATH=tests $(VENV)/bin/python -m support.reference

@@ -2,19 +2,15 @@
 
 import argparse
 import gc
-import importlib
 import sys
 import traceback
 from collections.abc import Sequence
-from datetime import datetime, timezone
 from pathlib import Path
-from time import perf_counter
 
 from rich.console import Console
 
-from benchmarks import archive, chart, report, sections, sizes, timing
-from benchmarks.results import Conditions, Results, Visit
-from benchmarks.run import Run
+from benchmarks import archive, chart, report, sections, timing
+from benchmarks.run import measure
 
 WIDTH_WHEN_PIPED = 180
 
@@ -69,15 +65,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     publish(arguments.output, console)
     if failed:
         sys.exit(f"Failed, so any figures shown for them are older: {', '.join(failed)}")
-
-
-def measure(section: str, *, quick: bool, alone: bool) -> Results:
-    run = Run(sizes.QUICK if quick else sizes.FULL, alone, Results(Conditions(quick=quick)))
-    start = perf_counter()
-    importlib.import_module(f"{sections.__name__}.{section}").measure(run)
-    finished = datetime.now(timezone.utc).isoformat(" ", "milliseconds")
-    run.results.sections[section] = Visit(finished, perf_counter() - start)
-    return run.results
 
 
 def publish(folder: Path, console: Console) -> None:

@@ -28,11 +28,7 @@ def combine(folder: Path) -> Results | None:
                 "its last figures are from other hardware, versions or sizes; run it again"
             )
             continue
-        whole.figures += part.figures
-        whole.targets += part.targets
-        whole.not_run |= part.not_run
-        whole.notes += part.notes
-        whole.sections |= part.sections
+        whole.add(part)
     return whole
 
 

@@ -5,6 +5,7 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
+NOT_INSTALLED = "not installed"
 PACKAGES = (
     "shmreplay",
     "numpy",
@@ -41,5 +42,5 @@ def versions() -> dict[str, str]:
         try:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
-            found[package] = "not installed"
+            found[package] = NOT_INSTALLED
     return found

@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
-
-from rich import box
-from rich.console import Console
-from rich.table import Table as RichTable
+from typing import TYPE_CHECKING, NamedTuple
 
 from benchmarks.libraries.settings import OURS
 from benchmarks.results import Figure, Results, Spread, Target, speedup
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
 SPEEDUP = "shmreplay is … times as fast"
@@ -30,7 +29,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def show(results: Results, console: Console) -> None:
+def show(results: Results, console: "Console") -> None:
+    from rich import box  # Not at the top, since `make gpu` does without it.
+    from rich.table import Table as RichTable
+
     for title, header, rows in _tables(results):
         table = RichTable(*header, title=title, box=box.SIMPLE_HEAD, title_justify="left")
         for row in rows:
@@ -41,11 +43,15 @@ def show(results: Results, console: Console) -> None:
 
 
 def write_markdown(results: Results, path: Path) -> None:
+    path.write_text(markdown(results), encoding="utf-8")
+
+
+def markdown(results: Results) -> str:
     blocks = []
     for title, header, rows in _tables(results):
         lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
         blocks += [f"## {title}", "\n".join(lines)]
-    path.write_text("\n\n".join([*blocks, *_footnotes(results)]) + "\n", encoding="utf-8")
+    return "\n\n".join([*blocks, *_footnotes(results)]) + "\n"
 
 
 def write_json(results: Results, path: Path) -> None:

@@ -109,3 +109,10 @@ class Results:
     not_run: dict[str, str] = field(default_factory=dict)  # What, and why not.
     notes: list[str] = field(default_factory=list)
     sections: dict[str, Visit] = field(default_factory=dict)
+
+    def add(self, part: "Results") -> None:
+        self.figures += part.figures
+        self.targets += part.targets
+        self.not_run |= part.not_run
+        self.notes += part.notes
+        self.sections |= part.sections

@@ -1,14 +1,18 @@
 """One run of the benchmark: what a section uses to fill buffers, time them and judge the result."""
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from functools import partial
+from time import perf_counter
 
+from benchmarks import sections
 from benchmarks.libraries.contender import Contender
 from benchmarks.libraries.settings import OURS, PEERS, Setting
-from benchmarks.results import Figure, Results, Target, fastest, ratio, speedup
-from benchmarks.sizes import Sizes
+from benchmarks.results import Conditions, Figure, Results, Target, Visit, fastest, ratio, speedup
+from benchmarks.sizes import FULL, QUICK, Sizes
 from benchmarks.tapes import Tape
 from benchmarks.timing import Call, Calls, interleave, microseconds_per_call
 
@@ -106,3 +110,12 @@ class Run:
         self.results.figures.append(figure)
         if limit is not None:
             self.results.targets.append(Target(work, unit, figure.spread, limit=limit))
+
+
+def measure(section: str, *, quick: bool, alone: bool) -> Results:
+    run = Run(QUICK if quick else FULL, alone, Results(Conditions(quick=quick)))
+    start = perf_counter()
+    importlib.import_module(f"{sections.__name__}.{section}").measure(run)
+    finished = datetime.now(timezone.utc).isoformat(" ", "milliseconds")
+    run.results.sections[section] = Visit(finished, perf_counter() - start)
+    return run.results

@@ -15,6 +15,7 @@ class Sizes:
     small_steps: int  # The lengths of the tapes.
     pong_steps: int
     long_pong_steps: int  # In a full run, enough for random play to finish a game.
+    learner_batch: int  # Of Atari rows, for a real gradient step.
     rounds: int
     turn_seconds: float  # One contender's share of a round.
     long_turn_seconds: float  # The same where processes or threads need time to settle.
@@ -31,6 +32,7 @@ FULL = Sizes(
     small_steps=1024,
     pong_steps=256,
     long_pong_steps=1200,
+    learner_batch=512,
     rounds=11,
     turn_seconds=0.04,
     long_turn_seconds=0.25,
@@ -47,6 +49,7 @@ QUICK = Sizes(
     small_steps=384,
     pong_steps=64,
     long_pong_steps=64,
+    learner_batch=4,
     rounds=2,
     turn_seconds=0.001,
     long_turn_seconds=0.03,

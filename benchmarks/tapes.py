@@ -155,6 +155,11 @@ def of_film(film: np.ndarray, stack: int = 4) -> Tape:
     return Tape(steps, stack_axis=0)
 
 
+def noise(length: int) -> Tape:
+    """Rows of Atari's size that need no emulator. Plain frames cost the same whatever they show."""
+    return of_film(np.random.default_rng(0).integers(0, 256, (ENVS, length + 4, 84, 84), np.uint8))
+
+
 def channels_last(tape: Tape) -> Tape:
     """The same frames as contiguous (84, 84, 4) stacks."""
     return Tape(

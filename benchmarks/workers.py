@@ -2,6 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from time import monotonic, sleep
@@ -16,15 +17,19 @@ HEAD_START_SECONDS = 0.02  # For the order to reach every worker before the stre
 @contextmanager
 def workers(jobs: Sequence[Callable[[], Calls]]) -> Iterator[list[Connection]]:
     """One idle, warmed-up process per job, as the connections that `call_rates` takes."""
-    connections, processes = [], []
+    processes = []
+
+    def start(job: Callable[[], Calls]) -> Connection:
+        connection, remote = CONTEXT.Pipe()
+        process = CONTEXT.Process(target=_serve, args=(job, remote), daemon=True)
+        process.start()
+        processes.append(process)
+        remote.close()
+        return connection
+
     try:
-        for job in jobs:
-            connection, remote = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(job, remote), daemon=True)
-            process.start()
-            remote.close()
-            connections.append(connection)
-            processes.append(process)
+        with ThreadPoolExecutor(len(jobs)) as pool:  # A start waits for the child's imports.
+            connections = list(pool.map(start, jobs))
         for connection in connections:
             _receive(connection)
         yield connections

@@ -2,20 +2,48 @@ import os
 import secrets
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import shmreplay as sr
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# These tests run where only NumPy, Numba, multiprocess, torch and pytest are installed.
+GPU_MARKERS = {"cuda", "in_place_of_cuda"}
+
+
+def gpu_markers_chosen(config):
+    """Those that `-m` asks for, if it asks for no other tests."""
+    chosen = set(config.option.markexpr.split(" or "))
+    return chosen if chosen <= GPU_MARKERS else set()
+
+
+def pytest_addoption(parser):
+    if not find_spec("pytest_timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
+
+
+def pytest_configure(config):
+    if not gpu_markers_chosen(config):
+        from hypothesis import HealthCheck, settings
+
+        settings.register_profile(
+            "seeded",
+            derandomize=True,
+            deadline=None,
+            database=None,
+            suppress_health_check=list(HealthCheck),
+        )
+        settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file without such a test is not even imported."""
+    markers = gpu_markers_chosen(config)
+    if markers and collection_path.match("test_*.py"):
+        source = collection_path.read_text(encoding="utf-8")
+        return not any(f"mark.{marker}" in source for marker in markers) or None
+    return None
 
 
 def pytest_sessionstart(session):
@@ -24,7 +52,9 @@ def pytest_sessionstart(session):
     Another process does it, so that tests still load each kernel as a user's first call does.
     """
     config = session.config
-    if not config.option.collectonly and not hasattr(config, "workerinput"):
+    if not (
+        config.option.collectonly or hasattr(config, "workerinput") or gpu_markers_chosen(config)
+    ):
         subprocess.run([sys.executable, "-m", "shmreplay", "warm"], check=True, timeout=600)
 
 

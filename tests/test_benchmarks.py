@@ -90,20 +90,6 @@ def test_section_measures_shmreplay_alone(monkeypatch, section):
     assert all(target.met for target in results.targets if target.limit == 0)
 
 
-def test_transfer_gives_no_figure_without_a_gpu(monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-
-    results = measure("transfer", quick=True, alone=True)
-
-    assert results.figures == []
-    assert "no CUDA device" in results.not_run["transfer to a GPU"]
-
-
-@pytest.mark.cuda
-def test_transfer_times_three_ways_onto_a_gpu():
-    assert len(measure("transfer", quick=True, alone=True).figures) == 3
-
-
 def test_sections_merge_and_a_rerun_replaces_only_its_own(tmp_path):
     def save(section, day, microseconds, quick=False):
         figures = [Figure(section, OURS, "", "µs", [microseconds])]

@@ -1,4 +1,4 @@
-"""Total rows per second from 1, 2, 4 and 8 writer processes, and more where cores allow."""
+"""Total rows per second from 1, 2, 4 and 8 writer processes, and more up to one for each core."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,7 +17,7 @@ COLLAPSE = 0.5  # Of one writer's throughput.
 
 def measure(run: Run) -> None:
     cores = machine.cores()
-    counts = [2**power for power in range(max(8, cores).bit_length())]
+    counts = sorted({cores, *(2**power for power in range(max(8, cores).bit_length()))})
     tape = tapes.small(run.sizes.small_steps)
 
     def rows_per_second(writers: Sequence[Connection]) -> float:

@@ -1,7 +1,6 @@
 """Small schemas and rows that the tests of the core share."""
 
 import numpy as np
-from scipy import stats
 
 import shmreplay as sr
 
@@ -35,6 +34,8 @@ def pairs(batch):
 
 def assert_distribution(draws, masses, chance=1e-4):
     """Chi-square test of `draws` against a mapping from each outcome to its relative mass."""
+    from scipy import stats  # Not at the top, since the CUDA tests do without it.
+
     outcomes, counts = np.unique(draws, return_counts=True)
     seen = dict(zip(outcomes.tolist(), counts, strict=True))
     possible = {outcome: mass for outcome, mass in masses.items() if mass}
