@@ -159,9 +159,16 @@ class Batch(Mapping[str, Any]):
         def pick(array: Any) -> Any:
             if not is_tensor(array):
                 return array[positions]
+            torch = checks.optional_module("torch", "torch")
             if array.device not in on_device:
-                torch = checks.optional_module("torch", "torch")
                 on_device[array.device] = torch.from_numpy(positions).to(array.device)
+            if array.dtype in (
+                torch.uint16,
+                torch.uint32,
+                torch.uint64,
+            ):  # Not all torches index them.
+                signed = getattr(torch, f"int{8 * array.element_size()}")
+                return array.view(signed)[on_device[array.device]].view(array.dtype)
             return array[on_device[array.device]]
 
         return map_arrays(self, pick, ids)

@@ -1,5 +1,6 @@
 """A loader's threads. They take no lock, so Ctrl-C and signal handlers may strike at any line."""
 
+import _thread
 import contextlib
 import queue
 import threading
@@ -24,18 +25,18 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._name = name
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._latest: threading.Thread | None = None
         self._chosen: dict[str, threading.Thread | None] = {}  # Set once, by `setdefault`.
-        self._ended = False
+        self._began = self._ended = False
+        self._failure: Exception | None = None
 
     def start(self) -> None:
-        while not self._chosen:
-            # After a Ctrl-C nobody can tell if a thread is on its way. If two come, one is chosen.
-            if self._latest is None or self._latest.ident is None:
-                self._latest = threading.Thread(target=self._run, name=self._name, daemon=True)
-                self._latest.start()
-            else:
-                time.sleep(waiting.FIRST_PAUSE)
+        if not self._chosen:
+            # A Ctrl-C inside `Thread.start` leaves it half done. Signals reach no other thread.
+            _thread.start_new_thread(self._launch, ())
+        while not (self._began or self._ended):
+            time.sleep(waiting.FIRST_PAUSE)
+        if self._failure:
+            raise self._failure
 
     def post(self, job: Job) -> None:
         """`job` must see to its own errors."""
@@ -58,26 +59,35 @@ class Worker:
         self._jobs.put(None)
 
     def join(self) -> None:
-        thread = self._chosen.setdefault("thread", None)  # If none has begun, now none will.
-        if thread is threading.current_thread():
-            return
-        if thread:
+        thread = self._chosen.setdefault("thread", None)  # If none was launched, now none will be.
+        if thread is None:
+            self._ended = True
+        elif thread.ident != threading.get_ident():
             # A `Thread.join` that was interrupted may take a running thread for ended, or keep
             # the lock that a signal handler's `join` then waits for.
             while not self._ended:
                 time.sleep(waiting.FIRST_PAUSE)
-            thread.join(1.0)
-        self._jobs = queue.SimpleQueue()  # Frees the jobs that came too late.
+            if self._began:
+                thread.join(1.0)
+        if self._ended:
+            self._jobs = queue.SimpleQueue()  # Frees the jobs that came too late.
+
+    def _launch(self) -> None:
+        thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+        if self._chosen.setdefault("thread", thread) is thread:
+            try:
+                thread.start()
+            except Exception as error:
+                self._failure, self._ended = error, True
 
     def _run(self) -> None:
-        this = threading.current_thread()
-        if self._chosen.setdefault("thread", this) is this:
-            try:
-                while job := self._jobs.get():
-                    job()
-                    del job  # And with it the memory that it used.
-            finally:
-                self._ended = True
+        self._began = True
+        try:
+            while job := self._jobs.get():
+                job()
+                del job  # And with it the memory that it used.
+        finally:
+            self._ended = True
 
 
 class Crew:

@@ -12,7 +12,6 @@ from support.loading import loader_threads
 from support.rows import EXACT
 
 import shmreplay as sr
-from shmreplay.learn.workers import Worker
 from shmreplay.sampling import destination, gathering
 from shmreplay.support import waiting
 
@@ -74,24 +73,15 @@ def test_ctrl_c_at_any_line_of_the_first_next_leaves_one_thread(buffer):
     loaders.pop().close()
 
 
-def test_thread_that_comes_late_after_ctrl_c_in_its_start_does_no_work(monkeypatch):
-    late, start, worker = [], threading.Thread.start, Worker("shmreplay-loader")
+def test_caller_runs_no_line_of_starting_a_thread_and_hears_if_that_fails(buffer, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError(f"can't start new thread, asked by {threading.get_ident()}")
 
-    def interrupted(thread):
-        late.append(thread)
-        raise KeyboardInterrupt
+    monkeypatch.setattr(threading.Thread, "start", refuse)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(threading.Thread, "start", interrupted)
-        worker.start()
-    working = worker.ask(threading.current_thread)()
-    start(late[0])
-    late[0].join(60)
-
-    assert not late[0].is_alive() and worker.ask(threading.current_thread)() is working
-    worker.stop()
-    worker.join()
-    assert not working.is_alive()
+    with sr.Loader(buffer, 2) as loader, pytest.raises(RuntimeError, match="can't start") as raised:
+        next(loader)
+    assert str(threading.get_ident()) not in str(raised.value)
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

@@ -177,10 +177,11 @@ def test_graph_is_captured_while_the_loader_pins_allocates_and_waits(make_buffer
 @pytest.mark.cuda
 def test_compiled_function_edits_a_cloned_field_in_place():
     @torch.compile(backend="aot_eager")
-    def step(reward, value):
-        return reward.mul_(2) + value[:, 0]
+    def step(reward, value, done):
+        return reward.clone().mul_(2) + value[:, 0] + done
 
     with numbered_buffer(10) as buffer, sr.Loader(buffer, 8) as loader:
         batch = next(loader)
 
-    assert step(batch["reward"].clone(), batch["value"]).tolist() == (batch.ids + 3).tolist()
+    result = step(batch["reward"], batch["value"], batch["done"])
+    assert result.tolist() == (batch.ids + 3 + (batch.ids == 9)).tolist()
