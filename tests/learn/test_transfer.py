@@ -12,6 +12,7 @@ from support.loading import PLENTY, Film, by_number, contents, plain_draw
 from support.rows import add_episode, numbered_buffer, values_of
 
 import shmreplay as sr
+from shmreplay.learn import cuda
 from shmreplay.learn.cuda import SLABS
 
 OPTIONS = {
@@ -195,6 +196,26 @@ def test_stacks_arrive_whole_while_a_writer_laps_the_ring(gpu, make_buffer):
         np.testing.assert_array_equal(batch["obs"]["camera"], stacks(batch.ids))
         np.testing.assert_array_equal(batch["next_obs"]["camera"], stacks(batch.ids + steps))
         np.testing.assert_array_equal(batch["reward"], steps)
+
+
+def test_slab_of_a_batch_lost_to_ctrl_c_is_left_alone_until_its_frames_arrive(
+    gpu, pictures, monkeypatch
+):
+    unpack = cuda.unpack
+
+    def interrupted(*arguments):
+        unpack(*arguments)
+        monkeypatch.setattr(cuda, "unpack", unpack)
+        raise KeyboardInterrupt
+
+    with sr.Loader(pictures, 8, prefetch=0, cache_bytes=PLENTY) as loader:
+        list(itertools.islice(loader, 2 * SLABS))  # So that the slabs have grown.
+        monkeypatch.setattr(cuda, "unpack", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            next(loader)
+        held = list(itertools.islice(loader, BATCHES))
+
+    assert [contents(x) for x in held] == [contents(pictures.get(x.ids)) for x in held]
 
 
 def test_callers_own_draws_do_not_land_in_the_slabs(gpu, buffer):
