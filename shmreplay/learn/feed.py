@@ -16,7 +16,7 @@ from shmreplay.errors import ClosedError
 from shmreplay.learn.draws import Draws
 from shmreplay.learn.priority_updates import PriorityUpdates
 from shmreplay.learn.transfer import Cache, Parcel, Transfer
-from shmreplay.learn.workers import ALARM_INTERVAL, Crew, Worker
+from shmreplay.learn.workers import ALARM_INTERVAL, Crew, Worker, end_all
 from shmreplay.memory import room
 from shmreplay.sampling.destination import Destination
 from shmreplay.support import waiting
@@ -186,5 +186,6 @@ register_at_fork(after_in_child=_feeds.clear)
 def _close_all() -> None:
     """A daemon thread that is still inside torch when the interpreter ends aborts the process."""
     with contextlib.ExitStack() as stack:
+        stack.callback(end_all)  # Those of dropped loaders may still wait for the device.
         for feed in list(_feeds):
             stack.callback(feed.close)

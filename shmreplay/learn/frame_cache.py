@@ -167,24 +167,20 @@ def _cached_fields(
     fetched = [names_in(sampling.get("keys"))]
     fetched += [names_in(future.keys)] if isinstance(future, Future) else []
     goals = {hindsight.achieved, hindsight.desired} if isinstance(hindsight, Hindsight) else set()
-    stacked = [
-        {
-            (
-                path,
-                Frames(
-                    field.shape, field.dtype, stack=field.stack, axis=field.axis % len(field.shape)
-                ),
-            )
-            for path, field in store.settings.schema.leaves
-            if isinstance(field, Frames)
-        }
-        for store in stores
-    ]
     return [
         (path, field)
-        for path, field in set.intersection(*stacked)
+        for path, field in set.intersection(*map(_stacked_fields, stores))
         if any(keys is None or path[0] in keys for keys in fetched) and goals.isdisjoint(path[1:2])
     ]
+
+
+def _stacked_fields(store: Store) -> set[tuple[Path, Frames]]:
+    """Without the options that only say how they are stored."""
+    return {
+        (path, Frames(x.shape, x.dtype, stack=x.stack, axis=x.axis % len(x.shape)))
+        for path, x in store.settings.schema.leaves
+        if isinstance(x, Frames)
+    }
 
 
 def _slot_counts(rings: Iterable[tuple[FrameRing, int]], nbytes: int) -> dict[int, int]:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from shmreplay.support import waiting
+from shmreplay.support.forks import register_at_fork
 
 ALARM_INTERVAL = 0.02
 
@@ -81,6 +82,7 @@ class Worker:
                 self._failure, self._ended = error, True
 
     def _run(self) -> None:
+        _working.add(self)
         self._began = True
         try:
             while job := self._jobs.get():
@@ -88,6 +90,17 @@ class Worker:
                 del job  # And with it the memory that it used.
         finally:
             self._ended = True
+            _working.discard(self)
+
+
+_working: set[Worker] = set()
+register_at_fork(after_in_child=_working.clear)
+
+
+def end_all() -> None:
+    for worker in list(_working):
+        worker.stop()
+        worker.join()
 
 
 class Crew:

@@ -74,10 +74,8 @@ class Gathering:
             lost = fetch(sampler.context, cells)
         if self._sink:
             for ring, places in stacks_of_ids(self.blueprint, sampler.context, later).items():
-                stacks, read = (
-                    [self.arrays[x] for x in places],
-                    partial(self._read_frames, sampler, ring),
-                )
+                stacks = [self.arrays[place] for place in places]
+                read = partial(self._read_frames, sampler, ring)
                 lost += self._sink.take(sampler.context, ring, stacks, ids, cells, read)
         return lost
 

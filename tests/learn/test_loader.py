@@ -285,7 +285,7 @@ def test_loader_refuses_to_pickle(buffer):
 
 
 FORK_AND_EXIT = """
-import os, sys, warnings
+import os, sys, time, warnings
 import shmreplay as sr
 
 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
@@ -313,6 +313,12 @@ paced = sr.ReplayBuffer(4, fields, rate_limit=sr.RateLimit(1, slack=1))
 paced.add(x=[1.0] * 100_000)
 waiting_loader = sr.Loader(paced, 8, device="cpu")
 print(len(next(waiting_loader).ids), len(next(loader).ids))
+
+class Slow:
+    sample = copy_to_host_async = lambda *arguments: None
+    update_priorities = lambda *arguments: time.sleep(0.3) or print("applied")
+
+sr.Loader(Slow(), 1, device="numpy").update_priorities([0], Slow())
 """
 
 
@@ -324,7 +330,7 @@ def test_forked_child_gets_a_clear_error_and_open_loaders_let_the_interpreter_ex
     assert (result.returncode, result.stderr) == (0, "")
     refusal, *sizes = result.stdout.splitlines()
     assert "Make a new Loader" in refusal
-    assert sizes == ["3", "8 32"]
+    assert sizes == ["3", "8 32", "applied"]
 
 
 def test_anything_but_a_buffer_in_first_place_is_refused(buffer):
