@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks import archive, chart, report, sections, timing
+from benchmarks import archive, chart, report, sections, summary, timing
 from benchmarks.run import measure
 
 WIDTH_WHEN_PIPED = 180
@@ -74,8 +74,9 @@ def publish(folder: Path, console: Console) -> None:
     report.show(results, console)
     report.write_json(results, folder / "results.json")
     report.write_markdown(results, folder / "results.md")
-    if not chart.draw(results, folder / "chart.png"):
-        (folder / "chart.png").unlink(missing_ok=True)  # It would be another run's.
+    for picture, name in ((chart, "chart.png"), (summary, "summary.png")):
+        if not picture.draw(results, folder / name):
+            (folder / name).unlink(missing_ok=True)  # It would be another run's.
     console.print(f"Written to {folder}")
 
 

@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import EngFormatter
 
-from benchmarks.libraries.settings import CPPRB_MP, OURS, PEERS, SB3
+from benchmarks.libraries.settings import CPPRB_MP, OURS, PEERS, SB3, SB3_EXTRA
 from benchmarks.report import QUICK, number
 from benchmarks.results import Figure, Results, fastest, speedup
 
 COLUMNS = 3
 TITLE_WIDTH = 40
 OUR_COLOUR, PEER_COLOUR, TEXT_COLOUR = "#0b6fb8", "#b9c1c9", "#4a525a"
-SHORT_NAMES = {CPPRB_MP: "cpprb MP", SB3: "SB3"}
+SHORT_NAMES = {CPPRB_MP: "cpprb MP", SB3: "SB3", SB3_EXTRA: "SB3 extra"}
 LEGEND = (
     "Each library at its best setting. Bars are medians and lines quartiles; labels give the time "
     "per call or rows per second.\nMP is the multi-process class. "
@@ -24,7 +24,8 @@ LEGEND = (
 
 def draw(results: Results, path: Path) -> bool:
     """Write the chart, if any work was measured beside a peer. Returns whether it did."""
-    works = dict.fromkeys(figure.work for figure in results.figures if figure.library in PEERS)
+    speeds = [figure for figure in results.figures if figure.is_rate or figure.unit == "µs"]
+    works = dict.fromkeys(figure.work for figure in speeds if figure.library in PEERS)
     if not works:
         return False
     panels = [_ranking(results, work) for work in works]

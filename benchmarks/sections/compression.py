@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import tapes
 from benchmarks.libraries.ours import Ours
 from benchmarks.libraries.settings import COMPRESSING, DRAW, OURS, SB3_EXTRA, TORCHRL
-from benchmarks.results import Spread, Target
+from benchmarks.results import Figure, Spread, Target
 from benchmarks.run import Run
 from benchmarks.sections.atari import add_fresh_steps
 from benchmarks.tapes import Tape
@@ -17,6 +17,7 @@ GAMES = (
     *("battle_zone", "beam_rider", "breakout", "double_dunk", "enduro", "ms_pacman"),
     *("name_this_game", "phoenix", "pong", "qbert", "seaquest", "space_invaders"),
 )
+BYTES = "bytes per row"
 BYTE_LIMITS = {"pong": 750, "ms_pacman": 1000}  # These two also meet the peers.
 # For each piece of work: its calls, and how fast it must be beside plain frames.
 WORK = {
@@ -34,7 +35,7 @@ def measure(run: Run) -> None:
         sizes.append(row_bytes)
         speeds.append(speed)
     work = f"compressed, mean of {len(GAMES)} games"
-    run.record(work, "bytes per row", [np.mean(sizes)], limit=1450)
+    run.record(work, BYTES, [np.mean(sizes)], limit=1450)
     for (name, (_, floor)), rounds in zip(WORK.items(), np.mean(speeds, axis=0), strict=True):
         times = f"{name}, times as fast as plain frames"
         run.results.targets.append(Target(work, times, Spread.of(rounds), floor=floor))
@@ -55,11 +56,11 @@ def compare(
     ):
         packed.fill_by_steps(capacity)  # A second lap, in which memory is reused.
         row_bytes = packed.buffer.nbytes / len(packed.buffer)
-        run.record(f"compressed, {name}", "bytes per row", [row_bytes], limit)
+        run.record(f"compressed, {name}", BYTES, [row_bytes], limit)
         share = packed.buffer.nbytes / plain.buffer.nbytes
         run.record(f"compressed, {name}", "times the plain memory", [share], most_of_plain)
         if name in BYTE_LIMITS:
-            _meet_peers(run, name, packed)
+            _meet_peers(run, name, packed, row_bytes)
         speeds = []
         for work, (calls, _) in WORK.items():
             ways = {"compressed": calls(packed), "plain": calls(plain)}
@@ -68,13 +69,13 @@ def compare(
     return row_bytes, speeds
 
 
-def _meet_peers(run: Run, game: str, packed: Ours) -> None:
+def _meet_peers(run: Run, game: str, packed: Ours, row_bytes: float) -> None:
     capacity = run.sizes.compressed_peer_rows
     with run.lineup(COMPRESSING, packed.tape, capacity, prioritized=False) as lineup:
-        for setting, peer in lineup.items():
-            run.results.notes.append(
-                f"{setting.library} takes {peer.row_bytes:,.0f} bytes per row of {game}."
-            )
+        sizes = {(OURS, ""): row_bytes} | {(x.library, x.name): lineup[x].row_bytes for x in lineup}
+        run.results.figures += [
+            Figure(f"compressed {game}, memory", *who, BYTES, [size]) for who, size in sizes.items()
+        ]
         for size in (32, 512):
             turns = {(OURS, ""): run.turn(packed.sample(size))}
             turns |= run.turns(lineup, DRAW, methodcaller("sample", size))
