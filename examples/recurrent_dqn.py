@@ -1,4 +1,4 @@
-"""Recurrent DQN on CartPole without velocities: stored state, burn-in and sequence priorities."""
+"""Recurrent DQN on CartPole without velocities: refreshed states, burn-in, sequence priorities."""
 
 import argparse
 import copy
@@ -22,7 +22,7 @@ GAMMA = 0.98
 LAMBDA = 0.8
 MAX_SHARE = 0.9  # A window's priority mixes its largest and its mean error, as in R2D2.
 MIN_SIZE = 1_000
-SYNC_EVERY = 25
+TAU = 0.04
 EVALUATE_EVERY = 500
 TARGET_RETURN = 475
 
@@ -52,7 +52,7 @@ class Network(nn.Module):
         return self.values(state).argmax(1).numpy(), state
 
     def unroll(self, batch):
-        """The state after each step from the anchor on, shaped (batch, LENGTH, STATE_SIZE)."""
+        """The state after each step past the burn-in, shaped (batch, LENGTH, STATE_SIZE)."""
         # Before an episode's first row a window holds zeros, which is also the initial state.
         state = batch["state"][:, 0]
         with torch.no_grad():
@@ -69,13 +69,12 @@ class Network(nn.Module):
         return self.values(after.view_as(states))
 
 
-def td_errors(network, target, batch):
+def td_errors(network, target, batch, states):
     """Errors against lambda-returns, shaped (batch, LENGTH), with zeros for missing steps."""
     action, reward, terminated = (
         batch[name][:, BURN_IN:] for name in ("action", "reward", "terminated")
     )
     mask = batch.mask[:, BURN_IN:]
-    states = network.unroll(batch)
     taken = network.values(states).gather(2, action[..., None]).squeeze(2)
     with torch.no_grad():
         best = network.next_values(batch, states).argmax(2, keepdim=True)
@@ -86,6 +85,11 @@ def td_errors(network, target, batch):
         for step in reversed(range(LENGTH - 1)):
             wanted[:, step] += carried[:, step] * (wanted[:, step + 1] - future[:, step])
     return (wanted - taken) * mask
+
+
+def refresh_states(buffer, batch, states):
+    """Replace states that an older network left. The one after a step is the next row's."""
+    buffer.update(batch.ids[:, BURN_IN + 1 :], state=states[:, :-1])
 
 
 def evaluate(network, seed, episodes=100):
@@ -116,7 +120,7 @@ def main(argv=None):
     optimizer = torch.optim.Adam(network.parameters(), lr=2e-3, fused=True)
 
     envs = make_envs(ENVS)
-    fields = sr.fields_for(envs) | {"state": sr.Field(STATE_SIZE)}
+    fields = sr.fields_for(envs) | {"state": sr.Field(STATE_SIZE, mutable=True)}
     with sr.ReplayBuffer(50_000, fields, priority=sr.Proportional(), seed=args.seed) as buffer:
         recorder = sr.Recorder(buffer, envs)
         obs, _ = recorder.reset(seed=args.seed)
@@ -132,7 +136,8 @@ def main(argv=None):
                 continue
 
             batch = buffer.sample_sequences(BATCH_SIZE, LENGTH, burn_in=BURN_IN).to("cpu")
-            errors = td_errors(network, target, batch)
+            states = network.unroll(batch)
+            errors = td_errors(network, target, batch, states)
             optimizer.zero_grad()
             (batch.weights[:, None] * errors**2).mean().backward()
             optimizer.step()
@@ -140,12 +145,13 @@ def main(argv=None):
             mean = sizes.sum(1) / batch.mask[:, BURN_IN:].sum(1)
             priorities = MAX_SHARE * sizes.amax(1) + (1 - MAX_SHARE) * mean
             buffer.update_priorities(batch.ids[:, BURN_IN], priorities)
+            refresh_states(buffer, batch, states)
+            sr.soft_update(target, network, TAU)
             updates += 1
 
-            if updates % SYNC_EVERY == 0:
-                sr.hard_update(target, network)
             if updates % EVALUATE_EVERY == 0 or updates == args.updates:
-                score = evaluate(network, seed=args.seed + updates)
+                # The target averages the recent networks, so it plays more steadily than they do.
+                score = evaluate(target, seed=args.seed + updates)
                 steps = buffer.stats()["added"]
                 print(f"update {updates:6}  steps {steps:7}  return {score:5.1f}", flush=True)
                 if score >= TARGET_RETURN:
