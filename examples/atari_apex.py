@@ -18,6 +18,7 @@ from torch import nn
 
 import shmreplay as sr
 
+CAPACITY = 100_000
 ENVS = 8  # In each collector.
 EPSILON = np.geomspace(0.1, 0.005, ENVS)  # Each env explores at a rate of its own.
 EXPLORING_UPDATES = 5_000  # Over these, every env's rate falls from 1 to its own.
@@ -27,6 +28,7 @@ SAMPLES_PER_ROW = 4
 LEARNING_RATE = 5e-4
 PUBLISH_EVERY = 20
 SYNC_EVERY = 250
+STALL_SECONDS = 60  # A collector that is stuck for this long is restarted.
 REPORT_SECONDS = 2.0
 MOST_REPORTS = 300  # A long run reports less often.
 RECENT_GAMES = 20
@@ -39,6 +41,7 @@ COLUMNS = {
     "rows in/s": ",.0f",
     "rows out/s": ",.0f",
     "fill": ".1%",
+    "MB": ",.0f",
     "loss": ".5f",
     "games": ",",
     "return": ".1f",
@@ -131,7 +134,7 @@ def learn(network, target, optimizer, batch):
     loss.backward()
     optimizer.step()
     network.updates += 1
-    return loss.item(), (wanted - taken).abs()
+    return loss.detach(), (wanted - taken).abs()
 
 
 class Progress:
@@ -141,35 +144,34 @@ class Progress:
         self.buffer, self.collectors, self.curve, self.scores = buffer, collectors, curve, scores
         self.time, self.stats = time.monotonic(), buffer.stats()
         self.losses = []
-        print(*(f"{name:>10}" for name in COLUMNS), flush=True)
+        print(*(name.rjust(9) for name in COLUMNS), flush=True)
 
     def report(self, updates):
         now, stats = time.monotonic(), self.buffer.stats()
         seconds = now - self.time
         added, sampled = (stats[name] - self.stats[name] for name in ("added", "sampled"))
         self.scores += [report["score"] for report in self.collectors.reports()]
-        before = self.curve[-1] if self.curve else {"seconds": 0, "steps": self.stats["added"]}
+        before = self.curve[-1] if self.curve else {"seconds": 0, "steps": 0}
         line = {
             "seconds": before["seconds"] + seconds,
-            "steps": before["steps"] + added,
+            "steps": max(before["steps"] + added, stats["added"]),  # Also if saved rows were lost.
             "updates": updates,
             "rows in/s": added / seconds,
             "rows out/s": sampled / seconds,
             "fill": stats["size"] / stats["capacity"],
+            "MB": stats["nbytes"] / 1e6,
             "loss": mean(self.losses),
             "games": len(self.scores),
             "return": mean(self.scores[-RECENT_GAMES:]),
         }
         self.curve.append(line)
         self.time, self.stats, self.losses = now, stats, []
-        cells = (
-            "-" if math.isnan(line[name]) else f"{line[name]:{COLUMNS[name]}}" for name in line
-        )
-        print(*(f"{cell:>10}" for cell in cells), flush=True)
+        cells = {name: format(line[name], COLUMNS[name]).replace("nan", "-") for name in line}
+        print(*(cell.rjust(max(9, len(name))) for name, cell in cells.items()), flush=True)
 
 
 def mean(values):
-    return sum(values) / len(values) if values else math.nan
+    return float(sum(values) / len(values)) if values else math.nan
 
 
 def write_curve(stem, curve, game):
@@ -191,29 +193,82 @@ def write_curve(stem, curve, game):
     print(f"wrote {stem}.csv and {stem}.png")
 
 
-def save(path, run, parts):
+def save_learner(path, run, parts):
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(run | {name: part.state_dict() for name, part in parts.items()}, f"{path}.tmp")
         os.replace(f"{path}.tmp", path)  # A kill leaves the old file or the new one.
 
 
-def open_buffer(name, fields, args):
-    """The buffer that a killed run left under this name, or else a new one."""
-    with contextlib.suppress(FileNotFoundError):
-        buffer = sr.ReplayBuffer.attach(name, directory=args.directory)
-        print(f"attached to {name}, which holds {len(buffer):,} rows")
-        return buffer
+def save_rows(path, buffer):
+    if path:
+        count = buffer.save(f"{path}.npz", hold=True)  # Collectors overwrite no unsaved row.
+        print(f"saved {count:,} rows to {path}.npz", flush=True)
+
+
+def resume(args, parts):
+    run = torch.load(args.checkpoint, map_location="cpu")
+    for option in ("game", "min_size"):  # The saved rows and their rate limit depend on these.
+        if run.get(option, getattr(args, option)) != getattr(args, option):
+            raise SystemExit(
+                f"{args.checkpoint} was made with --{option.replace('_', '-')} {run[option]}. "
+                "Pass that again, or another --checkpoint."
+            )
+    with (
+        contextlib.suppress(FileNotFoundError),  # Only a killed run leaves its buffer behind.
+        sr.ReplayBuffer.attach(run["buffer"], directory=run.get("directory")) as buffer,
+    ):
+        if others := set(buffer.stats()["pids"]) - {os.getpid()}:
+            raise SystemExit(f"{args.checkpoint} is in use. End processes {sorted(others)} first.")
+        save_rows(args.checkpoint, buffer)
+        buffer.unlink()
+    for name, part in parts.items():
+        part.load_state_dict(run.pop(name))
+    return run
+
+
+def open_buffer(args, name, fields, resumed):
+    # With a checkpoint the buffer is persistent, so that its rows outlive a kill.
+    options = {"name": name, "persist": bool(args.checkpoint), "directory": args.directory}
+    if resumed and os.path.exists(rows := f"{args.checkpoint}.npz"):
+        return sr.ReplayBuffer.load(rows, capacity=args.capacity, seed=args.seed, **options)
     return sr.ReplayBuffer(
-        args.capacity,
+        args.capacity or CAPACITY,
         fields,
-        name=name,
         priority=sr.Proportional(alpha=0.5),
         rate_limit=sr.RateLimit(SAMPLES_PER_ROW, min_size=args.min_size, slack=2_000),
-        persist=args.checkpoint is not None,
-        directory=args.directory,
         seed=args.seed,
+        **options,
     )
+
+
+def train(args, run, parts, buffer, weights, collectors):
+    network, target, optimizer = parts.values()
+    updates, device = network.updates.item(), network.updates.device
+    buffer.wait(args.min_size)
+    if updates == 0:
+        frames = torch.from_numpy(buffer.latest(256, keys=["obs"])["obs"][:, -1])
+        network.background[:] = frames.median(0).values
+
+    progress = Progress(buffer, collectors, run["curve"], run["scores"])
+    deadline = progress.time + args.seconds
+    interval = max(REPORT_SECONDS, args.seconds / MOST_REPORTS)
+    with sr.Loader(buffer, args.batch_size, device=device, n_step=N_STEP, gamma=GAMMA) as loader:
+        for batch in loader:
+            loss, errors = learn(network, target, optimizer, batch)
+            loader.update_priorities(batch.ids, errors)  # Does not wait for a GPU.
+            progress.losses.append(loss)
+            updates += 1
+            if updates % PUBLISH_EVERY == 0:
+                weights.publish(network)
+            if updates % SYNC_EVERY == 0:
+                sr.hard_update(target, network)
+
+            if time.monotonic() >= min(progress.time + interval, deadline):
+                progress.report(updates)
+                save_learner(args.checkpoint, run, parts)
+                if progress.time >= deadline:
+                    break
 
 
 def parse_arguments(argv):
@@ -223,14 +278,10 @@ def parse_arguments(argv):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--collectors", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--capacity", type=int, default=100_000, help="rows, of about 8 kB each")
+    parser.add_argument("--capacity", type=int, help=f"rows; by default as saved, or {CAPACITY:,}")
     parser.add_argument("--min-size", type=int, default=2_000, help="rows before the first update")
-    parser.add_argument("--directory", help="keep the buffer in a file here, not in /dev/shm")
-    parser.add_argument(
-        "--checkpoint",
-        type=Path,
-        help="a file to save to and resume from; the buffer then outlives a kill",
-    )
+    parser.add_argument("--directory", type=os.path.abspath, help="for the buffer, not /dev/shm")
+    parser.add_argument("--checkpoint", type=Path, help="a file to save to and resume from")
     parser.add_argument("--curve", type=Path, help="write the curve to CURVE.csv and CURVE.png")
     return parser.parse_args(argv)
 
@@ -241,65 +292,46 @@ def main(argv=None):
     torch.manual_seed(args.seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     envs = make_envs(args.game, 1)
-    fields = sr.fields_for(envs, stack=4)  # Each frame is stored once, not eight times.
+    fields = sr.fields_for(envs, stack=4, compress=True)  # Each frame is stored once, and packed.
     network = Network(envs.single_action_space.n).to(device)
     envs.close()
-    target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, eps=1e-5, fused=True)
-    parts = {"network": network, "target": target, "optimizer": optimizer}
+    parts = {"network": network, "target": copy.deepcopy(network), "optimizer": optimizer}
 
     run = {"buffer": f"apex-{secrets.token_hex(6)}", "curve": [], "scores": []}
-    if args.checkpoint and args.checkpoint.exists():
-        run = torch.load(args.checkpoint, map_location=device)
-        for name, part in parts.items():
-            part.load_state_dict(run.pop(name))
-        print(f"resumed at update {network.updates.item():,}")
-    save(args.checkpoint, run, parts)  # The name is on disk before a block has it.
+    if resumed := args.checkpoint and args.checkpoint.exists():
+        run = resume(args, parts)
+    run |= {"game": args.game, "min_size": args.min_size, "directory": args.directory}
+    save_learner(args.checkpoint, run, parts)  # The name is on disk before a buffer has it.
     updates = network.updates.item()
 
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        buffer = stack.enter_context(open_buffer(run["buffer"], fields, args))
-        stack.callback(buffer.unlink)  # Only a kill leaves the block behind.
-        weights = stack.enter_context(sr.SharedWeights(network))
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        open_buffer(args, run["buffer"], fields, resumed) as buffer,
+        sr.SharedWeights(network) as weights,
+        contextlib.ExitStack() as after_collectors,
+    ):
         print(
-            f"{args.game}: {args.collectors} collectors of {ENVS} envs, learner on {device}, "
-            f"buffer {buffer.name} of {buffer.nbytes / 1e6:,.0f} MB. Ctrl-C stops.",
+            f"{args.game}: {args.collectors} collectors of {ENVS} envs, learner on {device}. "
+            f"Ctrl-C stops.\n{'resuming' if resumed else 'starting'} at update {updates:,} with "
+            f"{len(buffer):,} of {buffer.capacity:,} rows in buffer {buffer.name}",
             flush=True,
         )
-        job = (buffer, weights, args.game)
-        collectors = stack.enter_context(
-            sr.Collectors(collect, args.collectors, args=job, seed=args.seed + updates)
-        )
-        loader = stack.enter_context(
-            sr.Loader(buffer, args.batch_size, device=device, n_step=N_STEP, gamma=GAMMA)
-        )
-
-        buffer.wait(args.min_size)
-        if updates == 0:
-            frames = torch.from_numpy(buffer.latest(256, keys=["obs"])["obs"][:, -1])
-            network.background[:] = frames.median(0).values
-
-        progress = Progress(buffer, collectors, run["curve"], run["scores"])
-        deadline = progress.time + args.seconds
-        interval = max(REPORT_SECONDS, args.seconds / MOST_REPORTS)
-        for batch in loader:
-            loss, errors = learn(network, target, optimizer, batch)
-            buffer.update_priorities(batch.ids, errors)
-            progress.losses.append(loss)
-            updates += 1
-            if updates % PUBLISH_EVERY == 0:
-                weights.publish(network)
-            if updates % SYNC_EVERY == 0:
-                sr.hard_update(target, network)
-
-            if time.monotonic() >= min(progress.time + interval, deadline):
-                progress.report(updates)
-                save(args.checkpoint, run, parts)
-                if progress.time >= deadline:
-                    break
-
-    if args.curve:
-        write_curve(args.curve, run["curve"], args.game)
+        with sr.Collectors(
+            collect,
+            args.collectors,
+            args=(buffer, weights, args.game),
+            seed=args.seed + updates,
+            stall_timeout=STALL_SECONDS,
+        ) as collectors:
+            try:
+                train(args, run, parts, buffer, weights, collectors)
+            finally:  # SIGTERM raises SystemExit in this block, and a second one is ignored.
+                save_learner(args.checkpoint, run, parts)
+                save_rows(args.checkpoint, buffer)
+                after_collectors.callback(buffer.unlink)  # If the save fails, the rows stay there.
+                if args.curve and run["curve"]:
+                    write_curve(args.curve, run["curve"], args.game)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def evaluate(network, seed, episodes=100):
 
 def save(folder, buffer, state):
     folder.mkdir(parents=True, exist_ok=True)
-    buffer.save(folder / "buffer.npz")  # The collectors go on writing meanwhile.
+    buffer.save(folder / "buffer.npz", hold=True)  # Collectors go on, but overwrite no unsaved row.
     torch.save(state, folder / "learner.tmp")
     (folder / "learner.tmp").replace(folder / "learner.pt")
 

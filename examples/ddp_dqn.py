@@ -1,6 +1,7 @@
 """DQN on CartPole under torchrun: each rank has a shard, and weights are right for their union.
 
 The shards differ in size on purpose. Only gradients and a few numbers a batch pass between ranks.
+The loader does not draw ahead, so a seeded run repeats exactly.
 """
 
 import argparse
@@ -47,7 +48,9 @@ def train(model, optimizer, seed, updates):
         sr.ReplayBuffer(
             50_000, sr.fields_for(envs), priority=sr.Proportional(), seed=seed
         ) as shard,
-        distributed.Loader(shard, BATCH_SIZE, device="cpu", n_step=N_STEP, gamma=GAMMA) as loader,
+        distributed.Loader(
+            shard, BATCH_SIZE, device="cpu", prefetch=0, n_step=N_STEP, gamma=GAMMA
+        ) as loader,
     ):
         recorder = sr.Recorder(shard, envs)
         obs, _ = recorder.reset(seed=seed)
