@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from support import examples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,15 +27,44 @@ def test_a_block_is_left_out_only_if_what_it_needs_is_missing(tmp_path):
     assert code_of(page).split() == ["a", "c"]
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_code_of_a_page_runs_as_one_script(page, tmp_path):
-    (tmp_path / "page.py").write_text(code_of(page))
-
+def output_of(code, folder):
+    """Runs it as one script, which must end without an error or a warning."""
+    (folder / "page.py").write_text(code)
     run = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=150
+        [sys.executable, "page.py"],
+        cwd=folder,
+        env=examples.strict_environment(),
+        capture_output=True,
+        text=True,
+        timeout=150,
     )
-
     assert run.returncode == 0, run.stderr
+    examples.assert_untroubled(run.stderr)
+    return run.stdout
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.name)
+def test_code_of_a_page_runs_as_one_script(page, tmp_path):
+    output_of(code_of(page), tmp_path)
+
+
+def test_the_return_of_the_readmes_program_rises(tmp_path):
+    output = output_of(code_of(PAGES[0]), tmp_path)
+
+    first, *later = map(int, re.findall(r"return +(\d+)", output))
+    assert first < 50 and max(later) > 100  # Random play scores about 22.
+
+
+def test_a_warning_in_a_collector_fails_its_page(tmp_path):
+    code = """
+import shmreplay as sr
+outside_the_guard = sr.ReplayBuffer(1, {"x": sr.Field()})
+if __name__ == "__main__":
+    with sr.Collectors(lambda collector: None, 1) as collectors:
+        collectors.join()
+"""
+    with pytest.raises(AssertionError, match="RuntimeWarning: this collector made its own"):
+        output_of(code, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
