@@ -1,7 +1,7 @@
 """`Mix`: several buffers in one batch."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -18,9 +18,11 @@ from shmreplay.sampling.gathering import Part
 from shmreplay.sampling.options import Future, Hindsight
 from shmreplay.sampling.request import Request
 from shmreplay.schema import values
+from shmreplay.schema.values import Value
 from shmreplay.support import checks
-from shmreplay.support.arrays import to_array
+from shmreplay.support.arrays import evenly, to_array
 from shmreplay.writing import priorities as row_priorities
+from shmreplay.writing import updates
 
 MAX_BUFFERS = 7  # An id has three spare bits, and 0 there means a plain buffer.
 
@@ -171,19 +173,41 @@ class Mix:
         """
         ids, given = values.as_ids("ids", ids), values.as_priorities("priorities", priorities)
         row_priorities.check_shapes(ids, given)
-        (sources, own), given = np.divmod(ids.ravel(), MAX_ID), given.ravel()
-        foreign = (ids.ravel() != PADDING) & ((sources < 1) | (sources > len(self._buffers)))
-        if foreign.any():
-            raise ValueError(
-                f"ids has {ids.ravel()[foreign][0]}, which no batch of this Mix can have"
-            )
-        updates = []
-        for number, buffer in enumerate(self._buffers, 1):
-            context, chosen = buffer._threads.context(), sources == number
-            row_priorities.check(context, own[chosen], given[chosen])
+        changes = []
+        for buffer, own in zip(self._buffers, self._own_ids(ids), strict=True):
+            context = buffer._threads.context()
+            row_priorities.check(context, own.ravel(), given.ravel())
             if context.store.settings.priority:
-                updates.append((context, own[chosen], given[chosen]))
-        return sum(row_priorities.update(*update) for update in updates)
+                changes.append((context, own, given))
+        return sum(row_priorities.update(*change) for change in changes)
+
+    def update(
+        self, ids: ArrayLike, rows: Mapping[str, Value] | None = None, /, **fields: Value
+    ) -> int:
+        """Change mutable fields in the buffers that the rows came from, as `ReplayBuffer.update`.
+
+        Args:
+            ids: From a batch of this `Mix`. Padding (-1) and rows that are gone are skipped.
+            rows: New values for any of the mutable fields, each with the shape of `ids` in front.
+            **fields: The values as keywords, beside or in place of `rows`.
+
+        Returns:
+            How many rows were changed.
+
+        Raises:
+            SchemaError: A field is not mutable in a buffer that has one of the rows, or a value
+                does not fit it. Nothing is changed.
+            ValueError: An id is not from this `Mix`. Nothing is changed.
+        """
+        changes = []
+        for buffer, own in zip(
+            self._buffers, self._own_ids(values.as_ids("ids", ids)), strict=True
+        ):
+            if (own != PADDING).any():
+                context = buffer._threads.context()
+                row_priorities.check_issued(context, own)
+                changes.append((context, own, updates.converted(context, own, rows, fields)))
+        return sum(updates.apply(*change) for change in changes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._buffers, self._shares)
@@ -192,35 +216,44 @@ class Mix:
         parts = zip(self._shares, self._buffers, strict=True)
         return f"<Mix of {', '.join(f'{share:.0%} {buffer.name!r}' for share, buffer in parts)}>"
 
+    def _own_ids(self, ids: np.ndarray) -> list[np.ndarray]:
+        """For each buffer, the ids as it knows them, with padding for the others' rows."""
+        sources, own = np.divmod(ids, MAX_ID)
+        foreign = (ids != PADDING) & ((sources < 1) | (sources > len(self._buffers)))
+        if foreign.any():
+            raise ValueError(f"ids has {ids[foreign][0]}, which no batch of this Mix can have")
+        return [np.where(sources == 1 + n, own, PADDING) for n in range(len(self._buffers))]
+
     def _draw(self, wanted: Request, into: Destination | None = None) -> Batch:
         into = into or claim()
-        self._check_fields(wanted.keys)
+        self._check_fields(wanted.keys, "keys=")
         if wanted.future:
-            self._check_fields(wanted.future.keys)  # type: ignore[arg-type]
-        shares, parts, lenders = self._shares, [], []
+            self._check_fields(wanted.future.keys, "Future(keys=)")  # type: ignore[arg-type]
+        shares, parts, loans = self._shares, [], []
         try:
             for number, places in enumerate(_places(shares, wanted.shape[0])):
                 buffer = self._buffers[number]
                 if len(places):
-                    lenders.append(buffer._threads.idle_samplers())
-                    sampler = lenders[-1].pop()
+                    idle = buffer._threads.idle_samplers()
+                    loans.append((idle, sampler := idle.pop()))
                     dice = batches.dice_for(sampler, wanted, number, into)
                     parts.append(Part(sampler, places, dice, number))
                 elif shares[number] and not len(buffer):
                     raise EmptyError(f"buffer {number} of the Mix, {buffer.name!r}, has no rows")
             return batches.sample(parts, wanted, into)
         finally:
-            for idle, part in zip(lenders, parts, strict=False):
-                idle.append(part.sampler)
+            for idle, sampler in loans:
+                idle.append(sampler)
 
-    def _check_fields(self, keys: tuple[str, ...] | None) -> None:
+    def _check_fields(self, keys: tuple[str, ...] | None, argument: str) -> None:
         if keys not in self._matching:
             first, *others = (buffer._settings.schema for buffer in self._buffers)
             for number, other in enumerate(others, 1):
                 if differences := first.differences(other, keys):
                     raise SchemaError(
-                        f"buffers 0 and {number} of the Mix differ: {differences}. Pass keys= with "
-                        "the fields that they have in common."
+                        f"buffers 0 and {number} of the Mix differ: {differences}. Give them the "
+                        "same fields (from_d4rl and from_minari take fields=), or name in "
+                        f"{argument} those that they have in common."
                     )
             self._matching.add(keys)
 
@@ -231,7 +264,8 @@ def _places(shares: tuple[float, ...], size: int) -> list[np.ndarray]:
     exact = np.round(np.multiply(shares, size), 9)
     counts = exact.astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: size - counts.sum()]] += 1
-    # The k-th of a buffer's n rows belongs at (k + 1/2) / n of the way.
-    ideal = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
-    sources = np.repeat(np.arange(len(counts)), counts)[ideal.argsort(kind="stable")]
-    return [np.flatnonzero(sources == number) for number in range(len(counts))]
+    free, places = np.arange(size), {}
+    for number in np.argsort(-counts, kind="stable"):  # Each spreads over what the larger left.
+        taken = evenly(counts[number], len(free))
+        places[number], free = free[taken], np.delete(free, taken)
+    return [places[number] for number in range(len(counts))]

@@ -51,7 +51,8 @@ class Windows:
         if request.pad:
             return inner
         noun = f"stored runs of {request.burn_in + (request.length or 0):,} steps"
-        advice = "Wait for longer episodes, lower length or burn_in, or pass pad=True."
+        remedy = "Wait for longer episodes" if request.latest is None else "Raise latest"
+        advice = f"{remedy}, lower length or burn_in, or pass pad=True."
         if request.by_episode:
             return Thinned(inner, lambda starts: self._whole_share(sampler, starts), noun, advice)
         return Thinned(inner, lambda anchors: self._is_whole(sampler, anchors), noun, advice)
@@ -102,9 +103,8 @@ class Windows:
         firsts = self.gathering.slab + blueprint.cuts[blueprint.attributes["first"]].offset
         shape = request.burn_in, width, int(request.cross_episodes)
         trace_windows.run(sampler.context.address, self._anchors, places, ids, firsts, *shape)
-        if (
-            not request.pad
-        ):  # Its first steps have gone since it was drawn, or a link is not yet set.
+        if not request.pad:
+            # A window's first steps may have gone since it was drawn, or a link is not yet set.
             self._ids[places[(self._ids[places] == PADDING).any(axis=1)]] = LOST
         cells = (
             (width * places[:, None] + np.arange(width)).ravel() if len(places) < count else NO_INTS

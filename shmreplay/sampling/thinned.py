@@ -25,7 +25,9 @@ class Thinned(Selector):
         return self._inner.size()
 
     def advice(self) -> str:
-        return self._advice if self.size() else self._inner.advice()
+        if len(self._inner.candidates()[0]):
+            return self._advice
+        return f"It has no {self._inner.noun}. {self._inner.advice()}"
 
     def draw(self, dice: Dice, ids: np.ndarray) -> Masses:
         ids.fill(LOST)

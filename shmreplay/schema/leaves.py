@@ -87,7 +87,7 @@ class Schema:
         """Which names, shapes and dtypes only one of two schemas has, or nothing."""
         ours, theirs = (
             {
-                f"{leaf.path} {leaf.field.dtype}{leaf.field.shape}"
+                (leaf.path, f"{leaf.label!r} as {leaf.field.dtype} of shape {leaf.field.shape}")
                 for leaf in schema.leaves
                 if keys is None or leaf.path[0] in keys
             }
@@ -95,9 +95,11 @@ class Schema:
         )
         if ours == theirs:
             return ""
-        return (
-            f"only the first has {sorted(ours - theirs)}, only the second {sorted(theirs - ours)}"
+        first, second = (
+            ", ".join(text for _, text in sorted(only)) or "nothing"
+            for only in (ours - theirs, theirs - ours)
         )
+        return f"only the first has {first}, and only the second {second}"
 
     def to_json(self) -> list[dict[str, Any]]:
         return [

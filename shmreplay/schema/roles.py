@@ -41,14 +41,18 @@ def observation_name(names: Collection[str]) -> str:
     return next(iter(with_twin + found), "obs")
 
 
+def spellings(role: str) -> list[str]:
+    """What people call a flag, the reward or a `next_` observation, in lower case."""
+    if role in _LOOKALIKES:
+        return _LOOKALIKES[role].split()
+    return [form.format(role.removeprefix(NEXT_PREFIX)) for form in _NEXT_FORMS]
+
+
 def lookalikes(names: Collection[str]) -> list[Lookalike]:
-    spellings = {role: others.split() for role, others in _LOOKALIKES.items()}
-    observation = observation_name(names)
-    spellings[NEXT_PREFIX + observation] = [form.format(observation) for form in _NEXT_FORMS]
     taken = {*names, "terminated"} if "done" in names else names
     return [
         Lookalike(name, role)
-        for role, others in spellings.items()
+        for role in (*_LOOKALIKES, NEXT_PREFIX + observation_name(names))
         for name in names
-        if role not in taken and name.lower() in others
+        if role not in taken and name.lower() in spellings(role)
     ]

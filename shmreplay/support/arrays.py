@@ -43,6 +43,11 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(length for length in shape if length != 1)
 
 
+def evenly(count: int, size: int) -> np.ndarray:
+    """`count` positions below `size`, each in the middle of an equal stretch."""
+    return ((2 * np.arange(count) + 1) * size - 1) // (2 * max(count, 1))
+
+
 def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 

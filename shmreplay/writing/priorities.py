@@ -41,7 +41,11 @@ def check(context: KernelContext, ids: np.ndarray, priorities: np.ndarray) -> No
     limit = context.store.settings.priority_limit
     if len(ids) and not (priorities.min() >= 0 and priorities.max() <= limit):
         raise values.bad_priority(priorities, limit)
-    if len(ids) and ids.max() >= context.store.live_range()[1]:
+    check_issued(context, ids)
+
+
+def check_issued(context: KernelContext, ids: np.ndarray) -> None:
+    if ids.size and (ids.min() < PADDING or ids.max() >= context.store.live_range()[1]):
         raise never_issued(context, ids)
 
 
@@ -56,8 +60,7 @@ def check_shapes(ids: np.ndarray, priorities: np.ndarray) -> None:
 def read(context: KernelContext, ids: Any) -> np.ndarray:
     context.store.settings.require_priorities("priorities()")
     ids = values.as_ids("ids", ids)
-    if ids.size and (ids.min() < PADDING or ids.max() >= context.store.live_range()[1]):
-        raise never_issued(context, ids)
+    check_issued(context, ids)
     links = scan.links_of(context, ids.ravel())
     return links["priority"].astype(np.float32).reshape(ids.shape)
 
@@ -65,7 +68,10 @@ def read(context: KernelContext, ids: Any) -> np.ndarray:
 def never_issued(context: KernelContext, ids: np.ndarray) -> ValueError:
     culprit = ids.min() if ids.min() < PADDING else ids.max()
     if culprit >= MAX_ID:
-        return ValueError(f"ids has {culprit}, which is from a Mix. Use its update_priorities().")
+        return ValueError(
+            f"ids has {culprit}, which is from a Mix. Use the Mix's update() or "
+            "update_priorities(), or take ids % 2**60 of this buffer's rows, leaving out padding."
+        )
     return ValueError(
         f"ids has {culprit}, which this buffer never issued (its next id is "
         f"{context.store.live_range()[1]}). Pass ids that add() or a batch of this buffer gave."

@@ -15,17 +15,28 @@ from shmreplay.support import nested
 from shmreplay.writing.appender import check_layouts, merged
 from shmreplay.writing.priorities import never_issued
 
+Changes = tuple[np.ndarray, list[np.ndarray]]  # Which columns, and the values for each.
+
 
 def update(context: KernelContext, ids: Any, rows: Any, keywords: dict[str, Any]) -> int:
-    store, schema = context.store, context.store.settings.schema
-    check_layouts()
     ids = values.as_ids("ids", ids)
+    return apply(context, ids, converted(context, ids, rows, keywords))
+
+
+def converted(
+    context: KernelContext, ids: np.ndarray, rows: Any, keywords: dict[str, Any]
+) -> Changes:
+    schema = context.store.settings.schema
     given = _leaves(schema, keywords if rows is None else merged(rows, keywords))
     arrays = [values.convert(leaf, value, ids.shape) for leaf, value in given]
-    if monotonic() > store.seats.next_probe:
+    return np.array([context.numbers[leaf] for leaf, _ in given], np.int64), arrays
+
+
+def apply(context: KernelContext, ids: np.ndarray, changes: Changes) -> int:
+    check_layouts()
+    if monotonic() > context.store.seats.next_probe:
         recovery.probe(context)
-    columns = np.array([context.numbers[leaf] for leaf, _ in given], np.int64)
-    seen = np.zeros(2 * ids.size + 1, np.int64)
+    (columns, arrays), seen = changes, np.zeros(2 * ids.size + 1, np.int64)
     updated = mutable.update_rows.run(context.address, ids.ravel(), columns, id(arrays), seen)
     if updated == mutable.BAD_ID:
         raise never_issued(context, ids)

@@ -49,7 +49,9 @@ def test_counts_are_exact_and_every_stretch_of_the_batch_has_the_shares(shares, 
         >= remainders[counts < exact].max(initial=0) - 1e-9
     )
     so_far = np.cumsum(batch.source[:, None] == np.arange(len(shares)), axis=0)
-    assert np.abs(so_far - np.outer(np.arange(1, size + 1), counts / size)).max() <= len(shares) / 2
+    assert np.abs(so_far - np.outer(np.arange(1, size + 1), counts / size)).max() <= min(
+        len(shares) / 2, 2
+    )
     assert [buffer.stats()["sampled"] for buffer in buffers] == counts.tolist()
 
 
@@ -106,6 +108,19 @@ def test_a_bad_update_changes_no_buffer(pair, ids, priority, named):
         sr.Mix(pair).update_priorities(ids, [9, priority])
 
     assert pair[0].priorities([0]) == 1
+
+
+def test_update_changes_each_row_in_its_own_buffer_or_none_at_all(make_buffer):
+    buffers = [make_buffer(4, NUMBER | {"h": sr.Field(mutable=True)}) for _ in range(2)]
+    buffers[0].extend(x=[1, 2]), buffers[1].extend(x=[3, 4])
+    mix = sr.Mix(buffers)
+    batch = mix.sample_sequences(64, 3)
+
+    assert mix.update(batch.ids, h=10 * batch["x"]) == 4
+    with pytest.raises(ValueError, match="never issued"):
+        mix.update([SOURCE, 2 * SOURCE + 2], h=[0, 0])
+
+    assert [buffer.latest()["h"].tolist() for buffer in buffers] == [[10, 20], [30, 40]]
 
 
 def test_a_plain_buffer_refuses_the_ids_of_a_mix(pair):

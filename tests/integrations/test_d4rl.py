@@ -278,3 +278,15 @@ def test_compressed_frames_that_find_no_room_are_not_blamed_on_the_stack(monkeyp
             flat_data(2000) | {"observations": noise},
             {"obs": sr.Frames((1, 64, 64), compress=True)},
         )
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [("timeouts", "truncations"), ("timeouts", "Timeout"), ("next_observations", "next_obs")],
+)
+def test_an_array_under_another_name_is_not_passed_over_in_silence(usual, other):
+    data = flat_data(6, [5], [2])
+    data[other] = data.pop(usual, data["observations"])
+
+    with pytest.warns(UserWarning, match=f"{other!r} but no {usual!r}"):
+        from_d4rl(data).close()

@@ -102,6 +102,36 @@ def test_relabelled_rows_are_spread_evenly(interleaved):
     assert np.array_equal(batch["reward"] == -99, ~batch.relabelled)
 
 
+@pytest.mark.parametrize(("shares", "share"), [([1, 1], 0.5), ([4, 1], 0.8), ([3, 1], 0.5)])
+def test_each_buffer_of_a_mix_has_its_share_relabelled(interleaved, shares, share):
+    mix = sr.Mix([interleaved[0]] * 2, shares)
+
+    batch = mix.sample(200, hindsight=sr.Hindsight(distance, share=share))
+
+    assert [batch.relabelled[batch.source == n].mean() for n in (0, 1)] == [share, share]
+    assert np.array_equal(batch["reward"] == -99, ~batch.relabelled)
+
+
+def test_long_transitions_are_rewarded_and_cost_by_their_length_not_by_n_step(make_buffer):
+    buffers = [make_buffer(1_000_000, GOAL_STEP) for _ in range(2)]
+    for buffer, length in zip(buffers, (5, 40), strict=True):
+        buffer.extend(goal_steps(np.arange(length), np.arange(length) == length - 1))
+    hindsight = sr.Hindsight(distance, share=1, strategy="final")
+
+    batch = sr.Mix(buffers).sample(4096, n_step=10**9, gamma=1, hindsight=hindsight)
+
+    left = np.where(batch.source, 40, 5) - batch["obs"]["achieved_goal"]
+    assert np.array_equal(batch["reward"], -left * (left - 1) / 2)
+
+
+def test_a_goal_that_would_wrap_is_refused(make_buffer):
+    goals = {"achieved_goal": sr.Field((), "int64"), "desired_goal": sr.Field((), "int8")}
+    buffer = make_buffer(4, GOAL_STEP | {"obs": goals, "next_obs": goals})
+
+    with pytest.raises(sr.SchemaError, match="declare them alike"):
+        buffer.sample(1, hindsight=sr.Hindsight(distance))
+
+
 def test_goals_may_be_images_and_nested(make_buffer):
     goal = {"image": sr.Frames((2, 3), compress=True), "place": sr.Field(2)}
     buffer = make_buffer(8, {"reward": sr.Field(), "next_obs": {"got": goal, "want": goal}})

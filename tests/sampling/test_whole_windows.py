@@ -56,6 +56,18 @@ def test_without_a_whole_window_the_error_says_what_to_change(buffer, by):
         buffer.sample_sequences(1, 8, burn_in=1, by=by, pad=False)
 
 
+def test_the_error_names_a_cause_that_is_not_the_windows_length(buffer, make_buffer):
+    with pytest.raises(sr.EmptyError, match="Raise latest"):
+        buffer.sample_sequences(1, 4, latest=2, pad=False)
+    buffer.update_priorities(buffer.ids(), np.zeros(15))
+    with pytest.raises(sr.EmptyError, match="priority above 0"):
+        buffer.sample_sequences(1, 2, pad=False)
+    unfinished = make_buffer(10, STEP)
+    unfinished.extend(step(np.arange(5)))
+    with pytest.raises(sr.EmptyError, match="no finished episodes"):
+        unfinished.sample_sequences(1, 2, by="episode", pad=False)
+
+
 def test_whole_episodes_cannot_go_without_padding(buffer):
     with pytest.raises(ValueError, match=r"length=None.*pad=False"):
         buffer.sample_sequences(1, None, by="episode", pad=False)

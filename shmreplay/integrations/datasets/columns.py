@@ -141,6 +141,8 @@ def _sliced_column(label: str, array: Any) -> Column:
         array = _stacked(label, list(array))
     elif not getattr(array, "shape", None):
         array = np.asarray(array)
+    elif np.ma.is_masked(array):
+        raise SchemaError(f"{label} is a masked array that hides values; pass its filled(value)")
     height = (getattr(array, "chunks", None) or (1,))[0] if hasattr(array, "compression") else 1
 
     def pieces(rows: int) -> Iterator[np.ndarray]:

@@ -1,21 +1,24 @@
 """Which array of a D4RL table fills which field, checked before a row is read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.integrations.datasets.columns import Column, Table
 from shmreplay.integrations.datasets.filling import is_absent, warn_left_out
+from shmreplay.schema import roles
 from shmreplay.schema.fields import Field
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support.arrays import squeezed
 from shmreplay.support.nested import Path, nest
+from shmreplay.support.warning import warn
 
 _ARRAY_OF = {"obs": "observations", "action": "actions", "reward": "rewards"}
 _NEEDED = [*_ARRAY_OF.values(), "terminals"]
 _FLAG_ARRAYS = ("terminals", "timeouts", "episode_terminals")
 _FLAG_FIELDS = ("terminated", "done", "truncated")
+_NEXT_ROLES = ("next_obs", "next_observation", "next_observations", "next_state", "next_states")
 _MOST_KEYS_SHOWN = 20
 
 
@@ -47,6 +50,19 @@ class Layout:
         self.row_bytes = sum(column.row_bytes for column in self.columns.values())
         self.row_bytes += sum(leaf.nbytes for leaf in self.absent)
         self._check_lengths()
+        if self.flags.keys() == {"terminals"}:
+            self._warn_of_other_names("timeouts", ["truncated"], "its episodes run together")
+        if not self.has_next:
+            self._warn_of_other_names("next_observations", _NEXT_ROLES, "it is not read")
+
+    def _warn_of_other_names(self, wanted: str, meanings: Iterable[str], harm: str) -> None:
+        spellings = {spelling for role in meanings for spelling in roles.spellings(role)}
+        for name in sorted({str(key).split("/")[0] for key in self._table.keys}):
+            if name.lower() in spellings:
+                warn(
+                    f"{self._table.label} has {name!r} but no {wanted!r}, so {harm}. If it means "
+                    f"the same, pass a mapping in which it is called {wanted!r}."
+                )
 
     def _under(self, name: str) -> dict[Path, Column]:
         if name not in self._found:
@@ -57,7 +73,9 @@ class Layout:
         label, found = repr("/".join(path)), self._under(path[0])
         if path not in found:
             inside = ["/".join(other) for other in found]
-            raise self._refusal(f"has no array {label}" + (f", but {inside}" if inside else ""))
+            hint = f" (only the fields {[*_ARRAY_OF, 'next_obs']} read D4RL's own arrays)"
+            hint = f", but {inside}" * bool(inside) + hint * (path[0] == "infos")
+            raise self._refusal(f"has no array {label}{hint}")
         column = found[path]
         if not column.has_rows_of_numbers or not column.row_bytes:
             raise self._refusal(
