@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -113,7 +112,9 @@ class Batch(Mapping[str, Any]):
         torch = checks.optional_module("torch", "torch")
 
         def move(array: Any) -> Any:
-            return (torch.from_numpy(array) if isinstance(array, np.ndarray) else array).to(device)
+            if isinstance(array, np.ndarray) and min(array.strides, default=0) < 0:
+                array = array.copy()  # Torch cannot share a flipped one.
+            return torch.as_tensor(array, device=device)
 
         return map_arrays(self, move)
 
@@ -121,12 +122,17 @@ class Batch(Mapping[str, Any]):
         """A batch with some top-level fields set or added.
 
         Args:
-            **fields: The new values, which are taken as they are.
+            **fields: The new values, which are taken as they are. The name of an attribute that is
+                set, such as `weights`, changes that attribute, unless a field has the same name.
 
         Returns:
             A new batch that shares all else with this one.
         """
-        return Batch(self._fields | fields, self.ids, self._odds, *_attributes(self))
+        ids, *attributes = [
+            value if value is None or name in self._fields else fields.pop(name, value)
+            for name, value in zip(("ids", *ATTRIBUTES), (self.ids, *_attributes(self)))  # noqa: B905
+        ]
+        return Batch(self._fields | fields, ids, self._odds, *attributes)
 
     def take(self, index: ArrayLike | slice | torch.Tensor) -> Batch:
         """Some of the rows or windows, with their attributes, on the batch's device.
@@ -161,12 +167,10 @@ class Batch(Mapping[str, Any]):
                 return array[positions]
             torch = checks.optional_module("torch", "torch")
             if array.device not in on_device:
-                on_device[array.device] = torch.from_numpy(positions).to(array.device)
-            if array.dtype in (
-                torch.uint16,
-                torch.uint32,
-                torch.uint64,
-            ):  # Not all torches index them.
+                there = torch.from_numpy(positions).to(array.device, non_blocking=array.is_cuda)
+                on_device[array.device] = there
+            if array.dtype in (torch.uint16, torch.uint32, torch.uint64):
+                # Not every torch indexes these.
                 signed = getattr(torch, f"int{8 * array.element_size()}")
                 return array.view(signed)[on_device[array.device]].view(array.dtype)
             return array[on_device[array.device]]
@@ -223,12 +227,15 @@ def arrays_of(batch: Batch) -> list[Any]:
     return arrays
 
 
-_attributes = operator.attrgetter(*ATTRIBUTES)
+def _attributes(batch: Batch) -> list[Any]:
+    return [getattr(batch, name) for name in ATTRIBUTES]
 
 
 def _positions(index: Any, count: int) -> np.ndarray:
     if isinstance(index, slice):
         return np.arange(count)[index]
+    if isinstance(index, tuple) and len(index) == 1 and np.ndim(index[0]):
+        index = index[0]  # As `nonzero` and `where` give it.
     array = to_array(index)
     if array.dtype.kind == "b" and array.ndim == 1:
         return np.arange(count)[array]
@@ -240,5 +247,6 @@ def _positions(index: Any, count: int) -> np.ndarray:
 
 
 def _standing_alone(array: Any) -> Any:
-    shared = is_tensor(array) and array.untyped_storage().nbytes() > array.nbytes
-    return array.clone() if shared else array
+    if not is_tensor(array) or checks.optional_module("torch", "torch").compiler.is_compiling():
+        return array
+    return array.clone() if array.untyped_storage().nbytes() > array.nbytes else array

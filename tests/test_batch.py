@@ -35,6 +35,8 @@ INDEXES = {
     "list of bools": (MASK, [0, 3, 4]),
     "tensor": (torch.tensor([3, 1], dtype=torch.int32), [3, 1]),
     "tensor mask": (torch.tensor(MASK), [0, 3, 4]),
+    "nonzero": (np.nonzero(MASK), [0, 3, 4]),
+    "where": (torch.where(torch.tensor(MASK)), [0, 3, 4]),
     "slice": (slice(1, None, 2), [1, 3, 5]),
     "slice past the end": (slice(4, 99), [4, 5]),
     "backward slice": (slice(None, 2, -1), [5, 4, 3]),
@@ -76,6 +78,41 @@ def test_replace_sets_and_adds_fields_and_shares_the_rest(batches):
         assert changed["obs"] is batch["obs"]
         assert all(getattr(changed, x) is getattr(batch, x) for x in ("ids", *ATTRIBUTES))
         assert contents(batch) == before
+
+
+def test_replace_changes_an_attribute_that_is_set_and_else_adds_a_field(transitions):
+    zeros = np.zeros(ROWS)
+
+    changed = transitions.replace(discount=zeros, mask=zeros)
+
+    assert changed.discount is changed["mask"] is zeros and changed.mask is None
+    assert list(changed) == [*transitions, "mask"]
+
+
+def test_to_takes_what_replace_takes(transitions):
+    batch = transitions.replace(step=3, flipped=np.arange(ROWS)[::-1]).to("cpu")
+
+    assert batch["step"] == 3 and batch["flipped"].tolist() == [5, 4, 3, 2, 1, 0]
+
+
+def test_a_compiled_function_may_replace_fields_and_make_a_dict(transitions):
+    @torch.compile(backend="eager", dynamic=True)
+    def doubled(batch):
+        return batch.replace(reward=2 * batch["reward"]).to_dict()["reward"]
+
+    assert doubled(transitions.to("cpu")).tolist() == (2 * transitions["reward"]).tolist()
+
+
+@pytest.mark.cuda
+def test_take_with_positions_on_the_host_does_not_wait_for_the_gpu(transitions):
+    batch = transitions.to("cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        taken = batch.take(np.array([4, 0]))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    assert taken["reward"].tolist() == transitions["reward"][[4, 0]].tolist()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -150,11 +187,15 @@ def test_to_dict_is_plain_and_has_each_attribute_that_is_set(batches):
     assert batches[0]["obs"]
 
 
-def test_to_dict_refuses_a_field_named_like_an_attribute_that_is_set(transitions):
-    assert transitions.replace(mask=np.ones(ROWS)).to_dict()["mask"].all()
-    for name in ("ids", "weights", "future"):
+def test_to_dict_refuses_a_field_named_like_an_attribute_that_is_set(make_buffer):
+    buffer = make_buffer(1, dict.fromkeys(["mask", "ids", "weights"], sr.Field()))
+    buffer.add(mask=1, ids=2, weights=3)
+
+    assert buffer.latest(keys=["mask"]).to_dict()["mask"] == 1
+    assert buffer.latest().replace(weights=4)["weights"] == 4
+    for name in ("ids", "weights"):
         with pytest.raises(sr.SchemaError, match=name):
-            transitions.replace(**{name: np.ones(ROWS)}).to_dict()
+            buffer.latest(keys=[name]).to_dict()
 
 
 def assert_survives_torch_save(batch):
@@ -200,7 +241,6 @@ def test_attribute_asked_for_as_a_field_is_pointed_to(transitions, name):
     with pytest.raises(KeyError, match=rf"batch\.{name}"):
         transitions[name]
     assert name not in transitions and transitions.get(name) is None
-    assert transitions.replace(**{name: 5})[name] == 5
 
 
 def test_unknown_field_is_a_plain_key_error(transitions):

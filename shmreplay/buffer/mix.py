@@ -19,6 +19,7 @@ from shmreplay.sampling.options import Future, Hindsight
 from shmreplay.sampling.request import Request
 from shmreplay.schema import values
 from shmreplay.schema.values import Value
+from shmreplay.store import pacing
 from shmreplay.support import checks
 from shmreplay.support.arrays import evenly, to_array
 from shmreplay.writing import priorities as row_priorities
@@ -57,6 +58,7 @@ class Mix:
                 f"buffers must be a list of 2 to {MAX_BUFFERS} ReplayBuffers, got {buffers!r:.200}"
             )
         self._buffers = listed
+        self._is_paced = any(buffer._settings.rate_limit for buffer in listed)
         self._matching: set[tuple[str, ...] | None] = set()  # The `keys` that were checked.
         self.shares = shares
 
@@ -240,10 +242,22 @@ class Mix:
                     parts.append(Part(sampler, places, dice, number))
                 elif shares[number] and not len(buffer):
                     raise EmptyError(f"buffer {number} of the Mix, {buffer.name!r}, has no rows")
+            if self._is_paced:
+                self._wait_for_rows(parts)
             return batches.sample(parts, wanted, into)
+        except EmptyError:
+            for buffer in self._buffers:  # The loop that has the missing rows may wait at any.
+                pacing.feed_starved_draw(buffer._threads.store(), 1)
+            raise
         finally:
             for idle, sampler in loans:
                 idle.append(sampler)
+
+    def _wait_for_rows(self, parts: list[Part]) -> None:
+        stores = [buffer._threads.store() for buffer in self._buffers]
+        for store in (part.sampler.store for part in parts):
+            if limit := store.settings.rate_limit:
+                pacing.admit_mixed_draw(store, limit, [x for x in stores if x is not store])
 
     def _check_fields(self, keys: tuple[str, ...] | None, argument: str) -> None:
         if keys not in self._matching:

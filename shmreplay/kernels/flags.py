@@ -12,9 +12,8 @@ def flag_is_set(column_address: int, row: int, agent: int) -> bool:
         return False
     column = column_at(column_address, 0)
     value = uint8s(row + column.offset + min(agent, column.size - 1) * column.itemsize)
-    bits = value[column.itemsize - 1] & (
-        0x7F if column.kind == FLOATING else 0xFF
-    )  # -0.0 is unset.
+    # Without a float's sign, so that -0.0 is unset.
+    bits = value[column.itemsize - 1] & (0x7F if column.kind == FLOATING else 0xFF)
     for index in range(column.itemsize - 1):
         bits |= value[index] & 0xFF
     return bits != 0
@@ -33,12 +32,15 @@ def all_flagged(context: Record, row: int, other_flag: int) -> bool:
 
 @routine
 def any_comes_back(context: Record, row: int, following: int) -> bool:
-    """Whether an agent that has a flag in one row has none in the following row."""
+    """Whether an agent that is out in one row has played again in the following row."""
     ends, cuts = context.terminated, context.truncated
     for agent in range(context.agents):
-        was_out = flag_is_set(ends, row, agent) or flag_is_set(cuts, row, agent)
-        if was_out and not (
-            flag_is_set(ends, following, agent) or flag_is_set(cuts, following, agent)
+        is_terminated = flag_is_set(ends, following, agent)
+        if flag_is_set(ends, row, agent):
+            if not is_terminated:
+                return True
+        elif flag_is_set(cuts, row, agent) and (
+            is_terminated or not flag_is_set(cuts, following, agent)
         ):
             return True
     return False

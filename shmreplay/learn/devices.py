@@ -14,7 +14,8 @@ def transfer_to(device: torch.device | str | int | None) -> TensorTransfer:
         device = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(
-            f"device must be 'numpy' or a torch device such as 'cpu' or 'cuda:0', got {device!r}"
+            f"device must be 'numpy' or a torch device such as 'cpu' or 'cuda:0', got {device!r}, "
+            f"of which torch says: {str(error).splitlines()[0]:.100}"
         ) from error
     if device.type != "cuda":
         return TensorTransfer(device)

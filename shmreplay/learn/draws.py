@@ -8,6 +8,7 @@ from typing import Any
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer, access
 from shmreplay.buffer.mix import Mix
+from shmreplay.errors import EmptyError
 from shmreplay.sampling import request
 from shmreplay.sampling.destination import Destination, first_draw_into
 from shmreplay.sampling.dice import QUICK_SEEDS, Seeds
@@ -32,7 +33,10 @@ def sampling_method(source: Any, sampling: Mapping[str, Any]) -> Callable[..., B
 
 
 class Draws:
-    """A batch depends on its number, the seed and the stored rows, and on no earlier call."""
+    """A batch depends on its number, the seed and the stored rows, and on no earlier call.
+
+    Only a batch that the user's code rejects moves the seeds on, or it would come again for ever.
+    """
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class Draws:
         if isinstance(sampling.get("keys"), Iterator):  # The first draw would use it up.
             sampling["keys"] = tuple(sampling["keys"])
         if sampling.get("seed") is not None and not callable(sampling["seed"]):
-            sampling["seed"] = partial(_nth_seed, checks.integer("seed", sampling["seed"], 0))
+            sampling["seed"] = partial(self._nth_seed, checks.integer("seed", sampling["seed"], 0))
         self._schedules = {x: sampling[x] for x in SCHEDULED if callable(sampling.get(x))}
         try:
             bound = inspect.signature(self._method).bind(batch_size, **sampling)
@@ -64,7 +68,7 @@ class Draws:
             self.source = self._method.__self__  # type: ignore[attr-defined]
             sampling = {x: value for x, value in bound.arguments.items() if x != "batch_size"}
         self.sampling = sampling
-        self.number = 0
+        self.number = self._rejected = 0
         self._request: request.Request | None = None
         self._seeds: dict[Seeds, int] = {}
 
@@ -77,14 +81,18 @@ class Draws:
         """This batch's, for a buffer that has these seeds."""
         if seeds not in self._seeds:
             self._seeds[seeds] = seeds.next_loader_seed()
-        return _nth_seed(self._seeds[seeds], self.number)
+        return self._nth_seed(self._seeds[seeds], self.number)
 
     def draw(self, into: Destination) -> Batch:
         try:
             batch = self._sample(into)
             return _checked(self._transform(batch), "transform") if self._transform else batch
-        except StopIteration as error:  # Raised by `next`, it would end the loop without a word.
-            raise RuntimeError("a function given to the Loader raised StopIteration") from error
+        except Exception as error:
+            if self.reaches_user_code and not isinstance(error, EmptyError | TimeoutError):
+                self._rejected += 1
+            if isinstance(error, StopIteration):  # From `next` it would end the loop in silence.
+                raise RuntimeError("a function given to the Loader raised StopIteration") from error
+            raise
 
     def _sample(self, into: Destination) -> Batch:
         if not self._is_built_in:
@@ -100,10 +108,9 @@ class Draws:
     def _options(self) -> dict[str, Any]:
         return self.sampling | {name: at(self.number) for name, at in self._schedules.items()}
 
-
-def _nth_seed(seed: int, number: int) -> int:
-    """Far apart, so that loaders with neighbouring seeds share no batch."""
-    return seed ^ number * _SEED_STEP % QUICK_SEEDS
+    def _nth_seed(self, seed: int, number: int) -> int:
+        """Far apart, so that loaders with neighbouring seeds share no batch."""
+        return seed ^ (number + self._rejected) * _SEED_STEP % QUICK_SEEDS
 
 
 def _checked(batch: Any, origin: str) -> Batch:

@@ -59,7 +59,8 @@ class Loader:
     Raises:
         TypeError: `buffer` does not sample, or its method does not take `sampling`.
         ValueError: An argument is out of range, or `cache_bytes` is given with `device="numpy"`,
-            a `transform` or a sampling method of your own.
+            a `transform` or a sampling method of your own. The values in `sampling` are checked by
+            the first `next`.
         MemoryError: The cache does not fit the host's memory.
 
     Example:
@@ -110,7 +111,7 @@ class Loader:
             self._seconds_waited += perf_counter() - started
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike | torch.Tensor) -> None:
-        """Pass new priorities to the buffer, without waiting for the device that computes them.
+        """Pass new priorities to the buffer, without waiting for CUDA or JAX to compute them.
 
         Updates are applied in order once their values arrive, at the latest in `close`. If one
         fails, a later `next` or `close` raises its error. You may change both arguments at once.

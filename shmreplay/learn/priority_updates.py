@@ -95,5 +95,6 @@ def _snapshot(value: Any) -> Callable[[], Any]:
         from shmreplay.learn.cuda import download
 
         return download(value)
-    value.copy_to_host_async()
-    return lambda: value  # JAX's arrays never change.
+    copy = value.copy()  # JAX's arrays never change, but one that is donated is deleted.
+    copy.copy_to_host_async()
+    return lambda: copy

@@ -51,8 +51,9 @@ class Windows:
         if request.pad:
             return inner
         noun = f"stored runs of {request.burn_in + (request.length or 0):,} steps"
-        remedy = "Wait for longer episodes" if request.latest is None else "Raise latest"
-        advice = f"{remedy}, lower length or burn_in, or pass pad=True."
+        remedy = "Wait for longer episodes or, if the buffer is full, raise its capacity"
+        remedy = remedy if request.latest is None else "Raise latest"
+        advice = f"{remedy}. Or lower length or burn_in, or pass pad=True."
         if request.by_episode:
             return Thinned(inner, lambda starts: self._whole_share(sampler, starts), noun, advice)
         return Thinned(inner, lambda anchors: self._is_whole(sampler, anchors), noun, advice)

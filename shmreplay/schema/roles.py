@@ -13,12 +13,16 @@ _OBSERVATIONS = ("obs", "observation", "observations", "state", "states")
 # These get no role, since the layout of stored blocks follows the roles.
 _LOOKALIKES = {
     "terminated": "terminated done terminal terminals terminateds termination terminations dones "
-    "is_done is_terminal is_terminated not_done not_dones notdone nonterminal nonterminals",
+    "is_done is_terminal is_terminated not_done not_dones notdone nonterminal nonterminals "
+    "not_terminated term dones_float next_done next_dones",
     "truncated": "truncated truncateds truncation truncations is_truncated is_last timeout "
-    "timeouts time_out time_outs timed_out episode_end episode_ends",
+    "timeouts time_out time_outs timed_out episode_end episode_ends trunc",
     "reward": "reward rewards rew rews",
 }
-_NEXT_FORMS = ("{}_next", "{}_tp1", "{}_t1", "{}2", "{}_prime", "new_{}", "next{}", "next_{}")
+_ANY_END = ("dones", "dones_float", "next_done", "next_dones")  # Also beside `terminated`.
+_STARTS = ("is_first", "episode_start", "episode_starts")
+_SURE_NEXT_FORMS = ("{}_next", "{}_tp1", "{}_prime", "{}_", "next{}")  # Of any field.
+_NEXT_FORMS = (*_SURE_NEXT_FORMS, "{}_t1", "{}2", "new_{}", "next_{}")  # Of the observation.
 
 
 class Lookalike(NamedTuple):
@@ -29,7 +33,9 @@ class Lookalike(NamedTuple):
 
     @property
     def advice(self) -> str:
-        if self.name.lower().startswith("no"):
+        if self.name.lower() in _STARTS:
+            return "Store 'terminated' and 'truncated' in the row that ends an episode."
+        if self.role == "terminated" and self.name.lower().startswith("no"):
             return f"Store the opposite of {self.name!r} as {self.role!r}."
         return f"Rename {self.name!r} to {self.role!r}."
 
@@ -49,10 +55,22 @@ def spellings(role: str) -> list[str]:
 
 
 def lookalikes(names: Collection[str]) -> list[Lookalike]:
-    taken = {*names, "terminated"} if "done" in names else names
-    return [
-        Lookalike(name, role)
-        for role in (*_LOOKALIKES, NEXT_PREFIX + observation_name(names))
+    others = {
+        NEXT_PREFIX + name: [form.format(name.lower()) for form in _SURE_NEXT_FORMS]
         for name in names
-        if role not in taken and name.lower() in spellings(role)
+    }
+    others |= {x: spellings(x) for x in (*_LOOKALIKES, NEXT_PREFIX + observation_name(names))}
+    if "obs0" in names:
+        others["next_obs0"].append("obs1")
+    if "terminated" in names:
+        others["truncated"] += _ANY_END
+    elif not {*names} & {*FLAGS}:
+        others["terminated"] += _STARTS
+    taken = {*names, "terminated"} if "done" in names else names
+    found = {name.lower(): name for name in names}
+    return [
+        Lookalike(found[spelling], role)
+        for role, each in others.items()
+        for spelling in each
+        if role not in taken and spelling in found
     ]

@@ -1,11 +1,15 @@
 """The waits of a `RateLimit`. They read shared counters and hold nothing, so a kill is harmless."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from time import monotonic
 
 from shmreplay.kernels.layout import ADDED, SAMPLED, WRITE_UNTIL
 from shmreplay.settings import RateLimit
 from shmreplay.store.store import Store
 from shmreplay.support import activity, waiting
+
+_STANDSTILL_SECONDS = 0.5
+_WRITERS_STALLED = "the writers have stalled: no rows were added"
 
 
 def admit_write(store: Store, limit: RateLimit) -> None:
@@ -15,7 +19,30 @@ def admit_write(store: Store, limit: RateLimit) -> None:
 
 def admit_draw(store: Store, limit: RateLimit) -> None:
     if not _may_draw(store, limit):
-        _wait(store, limit, _may_draw, "a draw", "the writers have stalled: no rows were added")
+        _wait(store, limit, _may_draw, "a draw", _WRITERS_STALLED)
+
+
+def admit_mixed_draw(store: Store, limit: RateLimit, others: Sequence[Store]) -> None:
+    """If this buffer gets no rows, its writers may be waiting at one of the others."""
+    patience = _STANDSTILL_SECONDS if limit.timeout is None else limit.timeout / 2
+    added, since = store.control[ADDED], monotonic()
+
+    def may(store: Store, limit: RateLimit) -> bool:
+        nonlocal added, since
+        if _may_draw(store, limit):
+            return True
+        if added != store.control[ADDED]:
+            added, since = store.control[ADDED], monotonic()
+        elif monotonic() - since >= min(patience, _STANDSTILL_SECONDS):
+            owed = (-limit.slack - _surplus(store, limit)) / limit.samples_per_insert
+            missing = int(min(max(owed, limit.min_size - store.size()), store.capacity)) + 1
+            for other in others:
+                feed_starved_draw(other, missing)
+            since = monotonic()
+        return False
+
+    if not _may_draw(store, limit):
+        _wait(store, limit, may, "a draw", _WRITERS_STALLED)
 
 
 def let_writers_go_on(store: Store, missing: Callable[[], int]) -> None:
@@ -29,7 +56,7 @@ def feed_starved_draw(store: Store, missing: int) -> None:
     """Nobody knows how many rows an episode needs, so each failed draw doubles the extra rows."""
     if limit := store.settings.rate_limit:
         extra = (_surplus(store, limit) - limit.slack) / limit.samples_per_insert
-        let_writers_go_on(store, lambda: min(max(missing, int(extra), 1), store.capacity))
+        let_writers_go_on(store, lambda: int(min(max(missing, extra, 1), store.capacity)))
 
 
 def wait_for_turn(store: Store, ready: Callable[[], bool], timeout: float | None) -> bool:

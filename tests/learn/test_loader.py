@@ -316,6 +316,7 @@ print(len(next(waiting_loader).ids), len(next(loader).ids))
 
 class Slow:
     sample = copy_to_host_async = lambda *arguments: None
+    copy = lambda self: self
     update_priorities = lambda *arguments: time.sleep(0.3) or print("applied")
 
 sr.Loader(Slow(), 1, device="numpy").update_priorities([0], Slow())

@@ -145,6 +145,22 @@ def test_batches_of_a_seeded_buffer_depend_on_no_earlier_error(buffer, prefetch,
             assert [next(loader).ids.tolist() for _ in range(4)] == first_ids(buffer)
 
 
+@pytest.mark.parametrize("seed", [None, 7])
+def test_a_batch_that_a_transform_rejects_does_not_come_again(buffer, seed):
+    seen = []
+
+    def reject(batch):
+        seen.append(tuple(batch.ids))
+        raise ArithmeticError
+
+    with sr.Loader(buffer, 16, device="numpy", transform=reject, seed=seed) as loader:
+        for _ in range(5):
+            with pytest.raises(ArithmeticError):
+                next(loader)
+
+    assert len(set(seen)) == len(seen) >= 5
+
+
 def test_loaders_of_one_buffer_differ_and_leave_its_own_draws_alone(buffer):
     series = first_ids(buffer) + first_ids(buffer, prefetch=0)
     own = buffer.sample(16).ids.tolist()

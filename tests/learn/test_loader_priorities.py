@@ -71,6 +71,10 @@ def test_without_prefetch_a_draw_waits_for_the_updates_before_it(gpu, buffer):
 def test_array_like_jaxs_is_read_on_another_thread(buffer):
     arrived = []
 
+    class Donated:
+        copy_to_host_async = None
+        copy = staticmethod(lambda: Promised())
+
     class Promised:
         def copy_to_host_async(self):
             pass
@@ -79,7 +83,7 @@ def test_array_like_jaxs_is_read_on_another_thread(buffer):
             return np.array(wait_until(lambda: arrived))
 
     with sr.Loader(buffer, 4, device="numpy") as loader:
-        loader.update_priorities(ROWS, Promised())
+        loader.update_priorities(ROWS, Donated())
         arrived += [2, 3, 4, 5]
 
     assert buffer.priorities(ROWS).tolist() == arrived

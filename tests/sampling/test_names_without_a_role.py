@@ -91,3 +91,28 @@ def test_calls_that_do_not_miss_the_role_are_silent(make_buffer):
     beside.extend(episode(0, 5), dones=np.zeros(5), timeouts=np.zeros(5))
 
     assert beside.sample(2, n_step=2, gamma=0.9).steps.min() >= 1
+
+
+@pytest.mark.parametrize(
+    ("names", "advice"),
+    [
+        (["obs", "next_obs", "avail", "avail_next"], "'avail_next' to 'next_avail'"),
+        (["state", "state_"], "'state_' to 'next_state'"),
+        (["obs0", "obs1"], "'obs1' to 'next_obs0'"),
+        (["dones"], "'dones' to 'truncated'"),
+    ],
+)
+def test_other_conventions_are_warned_of_by_n_step(make_buffer, names, advice):
+    buffer = make_buffer(4, dict.fromkeys([*names, "reward", "terminated"], sr.Field()))
+    buffer.add(dict.fromkeys(buffer.fields, 0))
+
+    with pytest.warns(UserWarning, match=advice):
+        buffer.sample(1, n_step=3, gamma=0.9)
+
+
+def test_a_flag_for_starts_in_place_of_ends_is_warned_of(make_buffer):
+    buffer = make_buffer(4, {"is_first": sr.Field()})
+    buffer.add(is_first=1)
+
+    with pytest.warns(UserWarning, match="in the row that ends an episode"):
+        buffer.sample_sequences(1, 2)

@@ -75,6 +75,30 @@ def test_every_demand_of_the_learner_is_met_in_the_end(ratio, min_size, slack, p
             pass
 
 
+@settings(max_examples=40)
+@given(
+    limits=st.lists(st.sampled_from([None, (1, 0), (8, 0), (32, 100)]), min_size=2, max_size=2),
+    shares=st.sampled_from([(1, 1), (3, 1), (1, 9), (1, 0)]),
+    every=st.sampled_from([1, 10]),
+    replace=st.booleans(),
+)
+def test_a_mix_and_one_loop_that_writes_both_buffers_take_turns(limits, shares, every, replace):
+    paces = [x and sr.RateLimit(x[0], min_size=x[1], slack=20, timeout=0) for x in limits]
+    buffers = [sr.ReplayBuffer(CAPACITY, STEP, rate_limit=pace) for pace in paces]
+    mix, (first, second) = sr.Mix(buffers, shares), map(Envs, buffers)
+
+    def write():
+        if first.time >= every * (second.time + 1):
+            second.step()
+        first.step()
+
+    for _ in range(15):
+        while not moves(lambda: mix.sample(100, replace=replace)):
+            before = first.time + second.time
+            moves(write)
+            assert first.time + second.time > before, "both sides wait"
+
+
 def test_a_starved_draw_that_is_tried_rarely_gets_its_episode_soon_and_the_ratio_recovers(
     make_buffer,
 ):

@@ -114,7 +114,7 @@ class Model:
         """The rows of an n-step window, which ends before an agent comes back."""
         run = self.forward(row, n_step)
         for length, (before, after) in enumerate(itertools.pairwise(run), 1):
-            if (agents_out(before.values) & ~agents_out(after.values)).any():
+            if (agents_out(before.values) & (fates(before.values) != fates(after.values))).any():
                 return run[:length]
         return run
 
@@ -140,6 +140,10 @@ def comes_from_last_step(name):
 
 def agents_out(values):
     return (values["terminated",] != 0) | (values["truncated",] != 0)
+
+
+def fates(values):
+    return np.where(values["terminated",] != 0, "terminated", agents_out(values))
 
 
 def flagged(values):

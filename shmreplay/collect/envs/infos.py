@@ -5,7 +5,7 @@ of the envs that have `"key"`. A batch may itself be an object array of each env
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from shmreplay.support.arrays import to_array
 from shmreplay.support.nested import Path
 
 
-def _is_by_env(value: Any) -> bool:
+def is_by_env(value: Any) -> TypeGuard[Any]:
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
 
 
@@ -27,13 +27,13 @@ def holders(info: Any, key: str, count: int, unmasked: Any) -> np.ndarray:
         return np.zeros(count, bool)
     if (mask := info.get(f"_{key}")) is not None:
         return to_array(mask).astype(bool).reshape(count)
-    return np.array([each is not None for each in batch]) if _is_by_env(batch) else unmasked
+    return np.array([each is not None for each in batch]) if is_by_env(batch) else unmasked
 
 
 def values_at(info: Any, path: Path, places: np.ndarray, count: int) -> np.ndarray | None:
     """The values under a path for the envs at these places, or `None` if any of them has none."""
     rest = path
-    while rest and not _is_by_env(info):
+    while rest and not is_by_env(info):
         # A final info without masks of its own holds the step's values for all envs.
         is_masked = isinstance(info, Mapping) and rest[0] != "final_info"
         mask = info.get(f"_{rest[0]}") if is_masked else None
@@ -42,11 +42,11 @@ def values_at(info: Any, path: Path, places: np.ndarray, count: int) -> np.ndarr
         info, rest = part(info, rest[:1]), rest[1:]
     if info is None:
         return None
-    if not _is_by_env(info):
+    if not is_by_env(info):
         info = to_array(info)
     if getattr(info, "ndim", 1) == 0 or len(info) != count:
         raise SchemaError(f"{label(path)} must have one entry for each of the {count} envs")
-    if not _is_by_env(info):
+    if not is_by_env(info):
         return info[places]
     found = [part(info[place], rest) for place in places.tolist()]
     return None if any(each is None for each in found) else np.stack([*map(to_array, found)])

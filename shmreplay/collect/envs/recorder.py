@@ -241,7 +241,7 @@ class Recorder:
             raise SchemaError(
                 "a step needs the buffer's other fields as keywords, "
                 f"{sorted(self._extra - self._blanks.keys())}{optional}, but got {sorted(given)}. "
-                "The env was not stepped."
+                "The env was not stepped. Only fields named obs and next_obs get its observations."
             )
         return filled
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from support import recordings
 from support.convention_envs import Pool, logged
 from support.recordings import actions, assert_only_real_rows, stored
@@ -117,3 +117,28 @@ def test_ctrl_c_at_any_line_leaves_only_real_rows(make_buffer, kind, call):
         assert_only_real_rows(buffer, env.envs)
         assert buffer.latest()["action"].max() >= 7
     assert line > 30
+
+
+@pytest.mark.parametrize("library", ["gymnasium", "sb3"])
+def test_workers_of_which_only_some_got_an_action_are_not_stepped_again(start, library):
+    makers = [lambda: logged(9)[0]] * 2
+    if library == "sb3":
+        from stable_baselines3.common.vec_env import SubprocVecEnv
+
+        env = SubprocVecEnv(makers, start_method="fork")
+    else:
+        env = AsyncVectorEnv(makers, context="fork")
+    try:
+        buffer, recorder = start(env)
+        recorder.step(np.array([1, 2]))
+        with pytest.raises(ValueError, match="zip"):
+            recorder.step(np.array([3]))
+
+        for call in (partial(recorder.step, np.array([4, 5])), recorder.reset):
+            with pytest.raises(RuntimeError, match=r"cut short.*new env"):
+                call()
+        assert len(buffer) == 2
+    finally:
+        env.closed = True
+        for process in env.processes:
+            process.kill(), process.join()

@@ -218,6 +218,56 @@ def test_final_observations_that_a_wrapper_has_missed_are_not_used(start):
     assert buffer.latest()["next_obs"][:, 0].tolist() == [-1, -1]
 
 
+def test_a_wrapper_of_the_users_does_not_hide_one_that_missed_them(start):
+    class Base(OldVector, gym.vector.VectorEnv):
+        pass
+
+    class Forwarding(gym.vector.VectorWrapper):
+        def step(self, actions):
+            return self.env.step(actions)
+
+    class Negated(gym.vector.VectorWrapper):  # As 0.29's, which also took vector envs.
+        step = gym.ObservationWrapper.step
+        observation = staticmethod(np.negative)
+
+    _, recorder = start(Forwarding(Negated(Base((2, 1)))), autoreset="same_step")
+
+    with pytest.warns(UserWarning, match="Negated"):
+        play(recorder, 3, 1)
+
+
+def test_the_final_observation_of_an_env_that_reset_inside_the_batch_is_the_inner_one(start):
+    class Twice(OldVector):
+        def info_after_reset(self, final, cost, ended):
+            info = super().info_after_reset(np.full_like(final, -5), cost, ended)
+            for index in np.flatnonzero(ended):
+                info["final_info"][index]["final_observation"] = final[index]
+            return info
+
+    env = Twice(2, 3)
+    buffer, recorder = start(env, autoreset="same_step")
+
+    play(recorder, 7, 2)
+
+    assert_all_real_rows(buffer, env.envs)
+
+
+def test_a_key_that_a_last_step_lacks_is_not_taken_from_the_reset(start):
+    class Forgetful(OldVector):
+        def reset(self, **options):
+            return super().reset()[0], {"cost": np.full(self.num_envs, -1.0)}
+
+        def info_after_reset(self, final, cost, ended):
+            info = super().info_after_reset(final, cost, ended)
+            info["final_info"][0].clear()
+            return info
+
+    _, recorder = start(Forgetful(2, 2), autoreset="same_step")
+
+    with pytest.raises(sr.SchemaError, match=r"'cost'.*missing"):
+        play(recorder, 2, 2)
+
+
 def test_a_final_observation_of_another_shape_is_refused(start):
     class Raw(MaskingSimulator):
         def info_after_reset(self, final, cost, ended):

@@ -24,7 +24,7 @@ class AutoresetAdapter(EnvAdapter):
     proves that it is same-step; any other sign against the assumption raises.
     """
 
-    _final_keys: tuple[str, ...] = ("final_obs", "final_observation")
+    _final_keys: tuple[str, ...] = ("final_obs", "final_observation", "terminal_observation")
     _plays_on = False  # Whether an env without autoreset may be stepped after a flag.
     _partial_reset = "reset(options={'reset_mask': ...})"
     _names_envs = False  # Whether an answer says which envs it is of.
@@ -42,10 +42,12 @@ class AutoresetAdapter(EnvAdapter):
         self._finals = FinalObservations(env, self._obs_paths, self._final_keys)
         self.no_final_remedy = self._finals.why_missing()
         self._flat_obs = self._obs_paths == snapshots.WHOLE
+        self._reset_info: Any = None
         self._ended: np.ndarray | None = None  # In their last step. `None` is the quick way.
 
     def after_reset(self, result: Any, chosen: np.ndarray | None) -> Start:
         obs = snapshots.declared_parts(self._obs_of_reset(result), self._obs_paths, "obs")
+        self._reset_info = self._batched(result[1])
         if chosen is None or self._ended is None:
             self._ended = None
         else:
@@ -102,8 +104,10 @@ class AutoresetAdapter(EnvAdapter):
         was_reset = np.zeros(count, bool) if outcome.restarted is None else outcome.restarted
         order = np.argsort(was_reset[places], kind="stable")
         final = ("final_info", *path)
-        parts = []
-        for group, sources in ((~was_reset, (path, final)), (was_reset, (final, path))):
+        parts, after_reset = [], [final, path]
+        if was_reset.any() and self._is_from_reset(info, path[0], was_reset):
+            after_reset.pop()
+        for group, sources in ((~was_reset, [path, final]), (was_reset, after_reset)):
             if len(members := places[group[places]]):
                 found = (infos.values_at(info, source, members, count) for source in sources)
                 if (values := next((each for each in found if each is not None), None)) is None:
@@ -113,6 +117,13 @@ class AutoresetAdapter(EnvAdapter):
 
     def lose_track(self, error: BaseException) -> None:
         self._ended = np.zeros(self.num_envs, bool)  # Not `None`: the next step gets a full look.
+
+    def _is_from_reset(self, info: Any, key: str, was_reset: np.ndarray) -> bool:
+        """Beside a final info, a key is the new episode's, unless only an outer wrapper sets it."""
+        if not infos.holders(info, "final_info", len(was_reset), was_reset).any():
+            return False
+        everyone = np.ones(self.num_envs, bool)
+        return bool(infos.holders(self._reset_info, key, self.num_envs, everyone).any())
 
     def _batched(self, info: Any) -> Any:
         """The info in a form that `infos` reads."""

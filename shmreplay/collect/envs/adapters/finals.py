@@ -55,11 +55,13 @@ class FinalObservations:
             return obs, found
         if self._unaware:
             return obs, np.zeros_like(found)
-        places = np.flatnonzero(found)
-        parts = []
+        places, parts = np.flatnonzero(found), []
+        source: Path = ("final_info", key)  # From an env that had reset itself inside the batch.
+        if not _all_have(info, source, places):
+            source = (key,)
         for path in self._paths:
             batch = to_array(nested.at(obs, path))
-            final = _read(info, (key, *path), places, batch, len(found))
+            final = _read(info, (*source, *path), places, batch, len(found))
             batch = batch.astype(np.result_type(batch, final), order="C")
             batch.reshape(len(found), -1)[places] = final
             parts.append((path, batch))
@@ -92,6 +94,12 @@ class FinalObservations:
         return "", np.zeros(len(unmasked), bool)
 
 
+def _all_have(info: Any, path: Path, places: np.ndarray) -> bool:
+    """Whether these envs each have a dict of their own under one key, and in it the other."""
+    each_env = info.get(path[0]) if isinstance(info, dict) else None
+    return infos.is_by_env(each_env) and all(path[1] in (each_env[x] or ()) for x in places)
+
+
 def _read(info: Any, path: Path, places: np.ndarray, batch: np.ndarray, count: int) -> np.ndarray:
     """One part of the final observations, flat for each env."""
     final = infos.values_at(info, path, places, count)
@@ -106,11 +114,14 @@ def _read(info: Any, path: Path, places: np.ndarray, batch: np.ndarray, count: i
 
 def _unaware_wrapper(env: Any) -> str | None:
     """The name of a wrapper that is known to leave the final observations unchanged."""
-    for layer in wrappers.layers(env)[:-1]:
+    *outer, base = wrappers.layers(env)
+    base_resets = "VectorEnv" in wrappers.classes_from(base, *wrappers.GYMS)
+    for layer in outer:
         step = getattr(type(layer), "step", None)
         owner = getattr(step, "__qualname__", "").partition(".")[0]
-        if wrappers.library_of(step) not in wrappers.GYMS or owner == "AutoResetWrapper":
+        is_foreign = wrappers.library_of(step) not in wrappers.GYMS
+        if (is_foreign and not base_resets) or owner == "AutoResetWrapper":
             break  # The reset may happen here, and then it sees what the layers within give.
-        if owner in _UNAWARE_WRAPPERS:
+        if owner in _UNAWARE_WRAPPERS and not is_foreign:
             return type(layer).__name__
     return None

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay.collect.envs import wrappers
 from shmreplay.collect.envs.adapters.autoreset import AutoresetAdapter
 from shmreplay.collect.envs.adapters.base import Outcome, Start, Wanted
+from shmreplay.collect.envs.adapters.pipes import Pipes
 from shmreplay.support.arrays import to_array
 
 
@@ -21,10 +21,10 @@ class VecEnvAdapter(AutoresetAdapter):
 
     def __init__(self, env: Any, wanted: Wanted) -> None:
         super().__init__(env, wanted, env.num_envs, "same_step", "same_step")
-        self._base = wrappers.layers(env)[-1]
+        self._pipes = Pipes(env)
 
     def before_reset(self, arguments: dict[str, Any]) -> np.ndarray | None:
-        self._require_idle_workers()
+        self._pipes.require_idle()
         return None
 
     def reset(self, arguments: dict[str, Any]) -> Any:
@@ -38,7 +38,7 @@ class VecEnvAdapter(AutoresetAdapter):
         return super().after_reset((result, None), chosen)
 
     def before_step(self, action: Any, env_id: Any) -> Any:
-        self._require_idle_workers()
+        self._pipes.require_idle()
         return super().before_step(action, env_id)
 
     def after_step(self, result: Any) -> Outcome:
@@ -49,9 +49,6 @@ class VecEnvAdapter(AutoresetAdapter):
         timeout = np.array([each.get("TimeLimit.truncated", False) for each in info], bool)
         return super().after_step((obs, reward, done & ~timeout, done & timeout, list(info)))
 
-    def _require_idle_workers(self) -> None:
-        if wrappers.own(self._base, "waiting"):
-            raise RuntimeError(
-                f"a step of {self._name} was cut short, so its workers would answer each action "
-                "with the result of the one before. Make a new env and a new Recorder."
-            )
+    def lose_track(self, error: BaseException) -> None:
+        super().lose_track(error)
+        self._pipes.note(error)

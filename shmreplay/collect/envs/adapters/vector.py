@@ -8,6 +8,7 @@ from shmreplay.collect.envs import wrappers
 from shmreplay.collect.envs.adapters.autoreset import AutoresetAdapter
 from shmreplay.collect.envs.adapters.base import Wanted
 from shmreplay.collect.envs.adapters.modes import declared_mode, hinted_mode, masked_envs
+from shmreplay.collect.envs.adapters.pipes import Pipes
 from shmreplay.collect.envs.protocols import Mode
 
 _FIRST_WITH_NEXT_STEP = (1, 0)
@@ -27,8 +28,18 @@ class VectorAdapter(AutoresetAdapter):
         self._ignores_masks = is_old_built_in
         declared, hinted = usual if is_old_built_in else declared_mode(env), hinted_mode(env)
         super().__init__(env, wanted, count, declared, hinted or usual)
+        self._pipes = Pipes(env)
         if self._is_assumed and not (is_old or hinted):
             self._assume_next_step()
 
     def before_reset(self, arguments: dict[str, Any]) -> np.ndarray | None:
+        self._pipes.require_idle()
         return None if self._ignores_masks else masked_envs(arguments)
+
+    def lose_track(self, error: BaseException) -> None:
+        super().lose_track(error)
+        self._pipes.note(error)
+
+    def _check_step_is_due(self, ended: np.ndarray) -> None:
+        self._pipes.require_idle()
+        super()._check_step_is_due(ended)
