@@ -1,4 +1,14 @@
-"""A replay buffer in shared memory: many collector processes write, a learner samples."""
+"""A replay buffer in shared memory: many collector processes write, a learner samples.
+
+Start from `ReplayBuffer`. `Recorder` fills one from an env, `Collectors` runs that in other
+processes, and `Loader` takes batches to a GPU.
+
+>>> import shmreplay as sr
+>>> with sr.ReplayBuffer(1_000, {"obs": sr.Field(2), "reward": sr.Field()}) as buffer:
+...     _ = buffer.add(obs=[0.1, 0.2], reward=1.0)
+...     buffer.sample(32)["obs"].shape
+(32, 2)
+"""
 
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
@@ -24,7 +34,7 @@ from shmreplay.schema.fields import Field, Frames
 from shmreplay.settings import Proportional, Rank, RateLimit
 from shmreplay.weights import SharedWeights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,20 @@ from shmreplay.support.nested import nest
 from shmreplay.support.text import printable
 from shmreplay.support.warning import warn
 
+_Class = TypeVar("_Class")
 
+
+def _with_own_methods(cls: type[_Class]) -> type[_Class]:
+    """Have `help` and Python's errors show the bases' methods as this class's own."""
+    for base in cls.__bases__:
+        for name, method in vars(base).items():
+            if not name.startswith("_"):
+                method.__qualname__ = f"{cls.__name__}.{name}"
+                setattr(cls, name, method)
+    return cls
+
+
+@_with_own_methods
 class ReplayBuffer(Reading, Changing):
     """A ring of transitions in named shared memory, which many processes write and read at once.
 

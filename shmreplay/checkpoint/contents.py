@@ -36,12 +36,15 @@ class Manifest:
     row_members: int
     frame_members: list[int]  # By ring.
     segment_members: int  # Only in version 2.
+    is_poor: bool = False  # Writers took more than half of the rows first. Stored only if true.
 
     def encode(self) -> np.ndarray:
         derived = {"settings": self.settings.to_json(), "rings": _ring_fields(self.settings.schema)}
         stored = {**vars(self), **derived}
         if self.settings.version == 1:
             del stored["segment_members"]
+        if not self.is_poor:
+            del stored["is_poor"]
         text = json.dumps(stored)
         return np.frombuffer(text.encode(), np.uint8)
 
@@ -77,6 +80,7 @@ class Manifest:
                 for count, _ in zip(stored["frame_members"], rings, strict=True)
             ],
             checks.integer("segment_members", stored.get("segment_members", 0), 0, file_bytes),
+            stored.get("is_poor") is True,
         )
 
 

@@ -135,10 +135,10 @@ class _Restorer:
                 for ring, ids in zip(rings, kept, strict=True):
                     short = contents.frame_ids(rows, self._schema, ring).min(axis=1) < ids[0]
                     self._floor = max(self._floor, int(rows["id"][short].max(initial=-1)) + 1)
-        packed = [ids for ids, ring in zip(kept, rings, strict=True) if not ring.slots]
+        packed = [ids for ids, ring in zip(kept, rings, strict=True) if ring.is_packed]
         shared = [SegmentRestorer(store, contents.sorted_union(packed))] if packed else []
         return [
-            FrameRestorer(store, number, kept[number]) if ring.slots else shared[0]
+            FrameRestorer(store, number, kept[number]) if not ring.is_packed else shared[0]
             for number, ring in enumerate(rings)
         ]
 

@@ -22,7 +22,7 @@ class SegmentSaver:
         store = context.store
         assert store.heap
         self._heap = store.heap.layout
-        self._rings = [ring for ring in store.layout.rings if not ring.slots]
+        self._rings = [ring for ring in store.layout.rings if ring.is_packed]
         self._saved = np.zeros((self._heap.most, 2), np.int64)  # As `find_segments` describes.
         self._member = np.empty(max(contents.MEMBER_BYTES, self._heap.segment_bytes), np.uint8)
         self._filled = 0
@@ -70,10 +70,8 @@ class SegmentRestorer:
         self._archive, self._count = archive, manifest.segment_members
         self._load_segments_of(self._frames, advance)
         self._new_ids = self._renumbered(self._frames)
-        words, cells = (
-            self._heap.body[: self._heap.layout.end(len(self._heap.headers()))].view(np.int64),
-            self._cells(self._new_ids),
-        )
+        end = self._heap.layout.end(len(self._heap.headers()))
+        words, cells = self._heap.body[:end].view(np.int64), self._cells(self._new_ids)
         bases = words[cells]
         is_patch = bases >= 0
         self._load_segments_of(bases[is_patch], lambda nbytes: None)
@@ -93,18 +91,16 @@ class SegmentRestorer:
     def _cells(self, ids: np.ndarray) -> np.ndarray:
         """Where each loaded frame starts, in words of the block."""
         layout = self._heap.layout
-        return (layout.start + (ids >> self._bits) * layout.segment_bytes) // WORD + self._offsets(
-            ids
-        )
+        starts = layout.start + (ids >> self._bits) * layout.segment_bytes
+        return starts // WORD + self._offsets(ids)
 
     def _offsets(self, ids: np.ndarray) -> np.ndarray:
         return ids & (1 << self._bits) - 1
 
     def _renumbered(self, ids: np.ndarray) -> np.ndarray:
         segments, numbers = np.unique(ids >> self._bits, return_inverse=True)
-        places = np.array([self._places.get(each, -1) for each in segments.tolist()], np.int64)[
-            numbers
-        ]
+        known = [self._places.get(each, -1) for each in segments.tolist()]
+        places = np.array(known, np.int64)[numbers]
         offsets, filled = WORD * self._offsets(ids), self._heap.headers()["filled"][places]
         if ((places < 0) | (offsets < SEGMENT_HEADER) | (offsets + PACKED_HEADER > filled)).any():
             raise self._archive.damaged("a row's frame is missing")
@@ -113,12 +109,13 @@ class SegmentRestorer:
     def _load_segments_of(self, ids: np.ndarray, advance: Callable[[int], object]) -> None:
         """One that had grown during the save is in the file again, and longer."""
         wanted = set(np.unique(ids >> self._bits).tolist()) - self._places.keys()
+        total = len(self._places) + len(wanted)
         for segment_id, segment in self._segments() if wanted else ():
             advance(len(segment))
             if segment_id in wanted:
                 place = self._places.setdefault(segment_id, len(self._places))
-                if place >= len(self._heap.headers()) and not self._heap.grow(len(wanted) - place):
-                    nbytes = self._heap.layout.end(len(wanted))
+                if place >= len(self._heap.headers()) and not self._heap.grow(total - place):
+                    nbytes = self._heap.layout.end(total)
                     raise room.no_room(
                         self._store.block.directory, nbytes, "Or lower the capacity."
                     )
@@ -131,9 +128,8 @@ class SegmentRestorer:
         names = map(contents.segments_member, range(self._count))
         for member in contents.read_members(self._archive, names, np.dtype(np.uint8), largest):
             while len(member):
-                header = np.frombuffer(
-                    member[:SEGMENT_HEADER].tobytes().ljust(SEGMENT_HEADER, b"\0"), HEADER
-                )[0]
+                start = member[:SEGMENT_HEADER].tobytes().ljust(SEGMENT_HEADER, b"\0")
+                header = np.frombuffer(start, HEADER)[0]
                 nbytes = int(header["filled"])
                 if (
                     not SEGMENT_HEADER <= nbytes <= min(largest, len(member))

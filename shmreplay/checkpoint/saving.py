@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from shmreplay.checkpoint import archive, contents, loading
+from shmreplay.checkpoint import archive, contents
 from shmreplay.checkpoint.contents import AddMember
 from shmreplay.checkpoint.packed_frames import SegmentSaver
 from shmreplay.checkpoint.plain_frames import FrameSaver
@@ -29,7 +29,10 @@ def save(context: KernelContext, path: str | os.PathLike[str], progress: bool, h
     target, shown = archive.checked_target(given), printable(given)
     remedy = "Pass hold=True, which makes writers wait for the save where they would overtake it."
     if hold:
-        remedy = "The hold lapsed, because this process was paused. Save again."
+        remedy = (
+            "The hold lapsed. This process was paused, one call kept Python's lock for over a "
+            "second, a signal handler added rows, or a writer runs release 0.1.0. Save again."
+        )
     with (
         files.unnamed(os.path.dirname(target), 0o666) as file,
         contents.progress_bar(progress, "saving", _expected_bytes(store)) as advance,
@@ -51,17 +54,18 @@ def save(context: KernelContext, path: str | os.PathLike[str], progress: bool, h
                 "every row was overwritten or cleared before it could be saved, so "
                 f"{shown} is unchanged. {remedy}"
             )
-        draft.add(contents.MANIFEST, manifest.encode())
         missed = saver.first_id - saver.lowest
-        is_poor = missed > 0 and 2 * saver.size < saver.size_before and os.path.exists(target)
+        manifest.is_poor = missed > 0 and 2 * saver.size < saver.size_before
+        draft.add(contents.MANIFEST, manifest.encode())
+        keeps = manifest.is_poor and os.path.exists(target)
         previous = os.path.abspath(os.path.expanduser(given)) + PREVIOUS
         if os.path.islink(previous.removesuffix(PREVIOUS)):
             previous = target + PREVIOUS  # On the file system of the file itself.
         # After a second poor save, the file worth keeping is still the one from before the first.
-        moves = is_poor and 2 * _rows_in(target) >= _rows_in(previous)
+        moves = keeps and not (os.path.exists(previous) and _is_poor(target))
         draft.finish(target, previous if moves else None)
     if saver.overtaken or missed > _UNREMARKABLE_LOSS * saver.size_before:
-        kept = f" An earlier checkpoint is kept as {printable(previous)}." if is_poor else ""
+        kept = f" An earlier checkpoint is kept as {printable(previous)}." if keeps else ""
         warn(
             f"writers overtook the save, so {shown} holds {saver.size:,} of the "
             f"{saver.size_before:,} rows that were stored when it began.{kept} {remedy}"
@@ -74,11 +78,17 @@ def _expected_bytes(store: Store) -> int:
     return store.layout.nbytes * store.size() // store.capacity + packed
 
 
-def _rows_in(path: str) -> int:
+def _is_poor(path: str) -> bool:
     try:
-        return loading.describe(path)["size"]
+        with archive.reading(path, verify=False) as file:
+            return contents.Manifest.read(file).is_poor
     except (OSError, FormatError):
-        return 0
+        return True
+
+
+def _frame_bytes_per_row(store: Store) -> int:
+    packed = store.heap.sizes(store.live_range()[0])[1] // max(store.size(), 1) if store.heap else 0
+    return packed + sum(ring.frame_bytes for ring in store.layout.rings if not ring.is_packed)
 
 
 class _Saver:
@@ -90,15 +100,12 @@ class _Saver:
         self._hold = hold
         schema, places = self._store.settings.schema, self._store.layout
         self._rings = {
-            n: FrameSaver(context, add, n) for n, x in enumerate(places.rings) if x.slots
+            n: FrameSaver(context, add, n) for n, x in enumerate(places.rings) if not x.is_packed
         }
         self._segments = SegmentSaver(context, add) if places.heap else None
         self._parts = np.ravel([(places.offsets[x], stored_bytes(x)) for x in schema.leaves])
         dtype = contents.row_dtype(schema)
-        frame_bytes = sum(
-            ring.frame_bytes for ring in places.rings if ring.slots
-        )  # About one a row.
-        chunk = contents.MEMBER_BYTES // max(dtype.itemsize, frame_bytes)
+        chunk = contents.MEMBER_BYTES // max(dtype.itemsize, _frame_bytes_per_row(self._store))
         self._records = np.empty(max(1, min(chunk, scan.PIECE_ROWS)), dtype)
         self._copy_rows = export.copy_rows.run
         self.lowest = self.first_id = self.size_before = self.size = self._members = 0
@@ -111,6 +118,8 @@ class _Saver:
         counters, self.size_before = store.counters(), store.size()
         self.lowest, head = store.live_range()
         start = self.first_id = self.lowest
+        if self._hold:
+            self._hold.advance(start)
         while start < head:
             start = self._save_piece(np.arange(start, min(start + len(self._records), head)), head)
         self.release()
@@ -142,7 +151,7 @@ class _Saver:
         rows = copied
         for frames in filter(None, [*self._rings.values(), self._segments]):
             rows = frames.save_for(rows)
-        if self._hold and not (self._hold.is_in_force() and len(rows) == len(copied)):
+        if self._hold and not (self._hold.is_in_force() and self._has_all(ids, copied, rows)):
             self.release()
         if self._hold:  # Then an id without a row never had one.
             self._hold.advance(end)
@@ -159,10 +168,17 @@ class _Saver:
             self.size, self._members = self.size + len(rows), self._members + 1
         return end
 
+    def _has_all(self, ids: np.ndarray, copied: np.ndarray, rows: np.ndarray) -> bool:
+        """Whether every writer has kept to the hold."""
+        if len(rows) == len(ids):
+            return True
+        missing = np.setdiff1d(ids, copied["id"], assume_unique=True)
+        stamps = contents.block_rows(self._store)["stamp"][missing % self._store.capacity]
+        return len(rows) == len(copied) and bool((stamps <= missing + 1).all())
+
     def _copy(self, ids: np.ndarray) -> np.ndarray:
         """The rows that are whole. Those under a hold may have expired, but are untouched."""
         lowest = 0 if self._hold else self._store.live_range()[0]
         records = self._records.view(np.uint8)
-        return self._records[
-            : self._copy_rows(self._context.address, lowest, ids, self._parts, records)
-        ]
+        count = self._copy_rows(self._context.address, lowest, ids, self._parts, records)
+        return self._records[:count]

@@ -101,7 +101,7 @@ def remove(name: str, directory: names.Directory, force: bool) -> None:
             pids = ", ".join(map(str, found.stats["pids"])) if found.stats else ""
             raise PermissionError(
                 f"{name!r} is in use{pids and f' by process {pids}'}. Stop its users, or pass "
-                "--force: they keep their rows, but nobody new can attach."
+                "--force: they can go on, but nobody new can attach."
             )
         if not force and found.state in (OTHER_VERSION, FOREIGN):
             raise PermissionError(f"{found.problem} To remove it all the same, pass --force.")

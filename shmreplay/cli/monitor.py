@@ -19,7 +19,7 @@ from shmreplay.store.seats import Occupant
 _MAX_PIDS = 8
 
 
-class Reading(NamedTuple):
+class Survey(NamedTuple):
     """The buffers at one moment. No handle is kept, since it would hold a removed one's memory."""
 
     time: float
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
 @dataclass
 class Work:
-    """What one process has done with one buffer since the last reading."""
+    """What one process has done with one buffer since the last survey."""
 
     pid: int
     idle_seconds: int
@@ -51,9 +51,9 @@ def watch(
             before = now
 
 
-def read(wanted: list[str], directory: names.Directory) -> Reading:
+def read(wanted: list[str], directory: names.Directory) -> Survey:
     found = {block.name: block for block in blocks.survey(directory, wanted) if block.stats}
-    return Reading(time.monotonic(), found)
+    return Survey(time.monotonic(), found)
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def _display(console: Console, first: RenderableType) -> Iterator[Callable[[Rend
         yield lambda table: live.update(table, refresh=True)
 
 
-def view(now: Reading, before: Reading | None, bars: bool) -> RenderableType:
+def view(now: Survey, before: Survey | None, bars: bool) -> RenderableType:
     if not now.buffers:
         return "no live buffers"
     counts = map(tables.numbers, ("FILL", "ROWS", "IN/s", "OUT/s", "RATIO"))
@@ -89,12 +89,14 @@ def view(now: Reading, before: Reading | None, bars: bool) -> RenderableType:
         )
         for work in _work(block.occupants, old.occupants if old else ()):
             rates = _rate(work.added, seconds), _rate(work.sampled, seconds)
-            processes.add_row(name, str(work.pid), *rates, f"{work.idle_seconds:,} s")
+            cells = *rates, f"{work.idle_seconds:,} s"
+            # Release 0.1.0 notes none of this, and its handles have a negative idle time.
+            processes.add_row(name, str(work.pid), *(cells if work.idle_seconds >= 0 else "---"))
     return Group(buffers, "", processes) if processes.rows else buffers
 
 
-def _earlier(block: blocks.Found, before: Reading | None) -> blocks.Found | None:
-    """The same buffer in the last reading, unless its name has gone to a new one since."""
+def _earlier(block: blocks.Found, before: Survey | None) -> blocks.Found | None:
+    """The same buffer in the last survey, unless its name has gone to a new one since."""
     old = before.buffers.get(block.name) if before else None
     return old if old and old.token == block.token else None
 

@@ -63,6 +63,7 @@ RUNS, RAW = -1, -2
 PACKED_COUNT = 8
 PACKED_HEADER = 12
 
+LAST_OPEN_SEATS = 64  # Later seats share these, which costs at most some room.
 _FRAMES_PER_SEGMENT = 16  # If they do not compress at all.
 _LEAST_SEGMENT_BYTES = 4096
 _IDLE_SEGMENTS = 4 * SEATS  # Each writing thread has two that are partly filled.
@@ -80,20 +81,31 @@ class FrameRing:
     stack: int
     frame_bytes: int
     pieces: int  # A frame lies in its stack as this many separate runs of bytes.
-    slots: int = 0  # None if the frames are compressed, and so lie in the heap.
+    slots: int = 0
     head: int = 0
     tags: int = 0
     frames: int = 0
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the frames are compressed, and so lie in the heap and not in slots."""
+        return not self.slots
 
 
 @dataclass(frozen=True)
 class HeapLayout:
     """Equal segments at the end of the file. A frame's id is its segment's id, then its offset."""
 
+    last_open: int  # For each seat, one more than the ids of the two segments that it last took.
     start: int
     segment_bytes: int
-    least: int  # Segments that a new block has: enough for any one row.
+    least: int  # Segments that a new block has.
     most: int  # Enough for a full buffer in which nothing is shared or compresses.
+
+    @property
+    def per_row(self) -> int:
+        """How many empty segments are enough for any one row."""
+        return self.least - 1
 
     @property
     def offset_bits(self) -> int:
@@ -161,7 +173,7 @@ class BlockLayout:
         largest = [  # Of each frame that one row can add.
             align(PACKED_HEADER + ring.frame_bytes, WORD)
             for ring in self.rings
-            if not ring.slots
+            if ring.is_packed
             for _ in range(ring.stack * len(ring.leaves))
         ]
         if not largest:
@@ -172,7 +184,8 @@ class BlockLayout:
         least = 2 + math.ceil(per_row)
         most = math.ceil(1.25 * per_row * capacity) + _IDLE_SEGMENTS
         most = max(min(most, _MOST_HEAP_BYTES // segment_bytes), least)
-        return HeapLayout(self._take(least * segment_bytes), segment_bytes, least, most)
+        last_open = self._take(2 * WORD * LAST_OPEN_SEATS)
+        return HeapLayout(last_open, self._take(least * segment_bytes), segment_bytes, least, most)
 
 
 def align(offset: int, alignment: int) -> int:

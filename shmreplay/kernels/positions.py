@@ -33,7 +33,7 @@ _OLDEST, _NEWEST, _IDS, _POWER = range(4)
 _RECORD_POWER = 2
 
 # Where `aim` goes from a row.
-GIVEN, GEOMETRIC, ANY_AHEAD, ANYWHERE = range(4)
+GIVEN, GEOMETRIC, ANY_AHEAD, ANY_STEP = range(4)
 
 _FINE = 1 << 53
 
@@ -162,7 +162,7 @@ def _offset(
     if way == GEOMETRIC:
         chance = (1 + random.below(dice, np.int64(_FINE))) / _FINE
         return after if discount == 1 else int(min(math.log(chance) / math.log(discount), after))
-    behind = before if way == ANYWHERE else 0
+    behind = before if way == ANY_STEP else 0
     return random.below(dice, behind + after + 1) - behind
 
 

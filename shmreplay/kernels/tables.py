@@ -133,6 +133,7 @@ HEAP, _, heap_at = table(
     "segment_bytes",
     "offset_bits",
     "index_bits",
+    "last_open",
     "open_keys",  # The ids of the two segments that this thread appends to, or -1.
     "open_patches",
 )

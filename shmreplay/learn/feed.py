@@ -15,8 +15,8 @@ from shmreplay.batch import arrays_of
 from shmreplay.errors import ClosedError
 from shmreplay.learn.draws import Draws
 from shmreplay.learn.priority_updates import PriorityUpdates
+from shmreplay.learn.runners import ALARM_INTERVAL, Crew, Runner, end_all
 from shmreplay.learn.transfer import Cache, Parcel, Transfer
-from shmreplay.learn.workers import ALARM_INTERVAL, Crew, Worker, end_all
 from shmreplay.memory import room
 from shmreplay.sampling.destination import Destination
 from shmreplay.support import waiting
@@ -71,9 +71,9 @@ class Feed:
         self._maker: Maker | None = maker
         self._crew, self._ahead = crew, ahead
         self._stopped = False
-        self._worker = Worker("shmreplay-loader")
+        self._runner = Runner("shmreplay-loader")
         self._ready: queue.SimpleQueue[Parcel | BaseException] = queue.SimpleQueue()
-        # After an error the worker rests, until a `take` that began later finds the queue empty.
+        # After an error the runner rests, until a `take` that began later finds the queue empty.
         self._failures = self._retries = 0
         self._drawing = threading.RLock()  # Only without prefetching, among the user's threads.
         _feeds.add(self)
@@ -96,7 +96,7 @@ class Feed:
         if not self._ahead:
             return waiting.call_with_alarm(self.check_open, self._make_here)
         self.updates.raise_next_error()
-        parcel = self._wait_for_worker()
+        parcel = self._wait_for_runner()
         if isinstance(parcel, BaseException):
             try:
                 raise parcel
@@ -112,8 +112,8 @@ class Feed:
     def close(self) -> None:
         """Every step may be repeated, also by a signal handler in the middle of them."""
         self._stop()
-        for worker in (self._worker, *self._crew.workers, self.updates.worker):
-            worker.join()
+        for runner in (self._runner, *self._crew.runners, self.updates.runner):
+            runner.join()
         if maker := self._maker:
             maker.transfer.settle()
         self._maker, self._ready = None, queue.SimpleQueue()  # Frees the batches that nobody took.
@@ -123,7 +123,7 @@ class Feed:
         """For garbage collection, which may run in any thread and under any lock: no join."""
         if os.getpid() == self.pid and (maker := self._maker):
             if self._ahead:
-                self._worker.post(maker.transfer.settle)
+                self._runner.post(maker.transfer.settle)
             else:
                 maker.transfer.settle()
             self._stop()
@@ -132,8 +132,8 @@ class Feed:
 
     def _stop(self) -> None:
         self._stopped = True
-        for worker in (self._worker, *self._crew.workers):
-            worker.stop()
+        for runner in (self._runner, *self._crew.runners):
+            runner.stop()
         self.updates.stop()
 
     def _make_here(self) -> Parcel:
@@ -149,12 +149,12 @@ class Feed:
                 if self._stopped:  # Meanwhile, so `close` could not wait for this batch's copy.
                     maker.transfer.settle()
 
-    def _wait_for_worker(self) -> Parcel | BaseException:
+    def _wait_for_runner(self) -> Parcel | BaseException:
         while True:
             failures = self._failures
             if self._ready.empty():
                 self._retries = failures
-                self._worker.start()
+                self._runner.start()
                 self._wake()
             with contextlib.suppress(queue.Empty):
                 return self._ready.get(timeout=ALARM_INTERVAL)
@@ -162,8 +162,8 @@ class Feed:
             self.check_open()
 
     def _wake(self) -> None:
-        if not self._worker.has_jobs() and not self._stopped:
-            self._worker.post(partial(self.alone, self._fill))
+        if not self._runner.has_jobs() and not self._stopped:
+            self._runner.post(partial(self.alone, self._fill))
 
     def _fill(self) -> None:
         while self._retries == self._failures and self._ready.qsize() < self._ahead:

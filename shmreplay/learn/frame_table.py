@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shmreplay.kernels.frames import slots as kernels
+from shmreplay.kernels.frames import cache_table as kernels
 from shmreplay.kernels.tables import fill
 from shmreplay.store.context import KernelContext
 from shmreplay.support.arrays import INT64, address_of

@@ -16,8 +16,8 @@ from shmreplay.buffer.mix import Mix
 from shmreplay.learn.draws import Draws
 from shmreplay.learn.feed import Feed, Maker, require_memory
 from shmreplay.learn.priority_updates import PriorityUpdates
+from shmreplay.learn.runners import Crew
 from shmreplay.learn.transfer import Cache, Transfer
-from shmreplay.learn.workers import Crew
 from shmreplay.support import checks
 
 if TYPE_CHECKING:

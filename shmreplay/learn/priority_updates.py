@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from shmreplay.learn.workers import Worker
+from shmreplay.learn.runners import Runner
 from shmreplay.support.arrays import is_tensor, to_array
 from shmreplay.support.warning import warn
 
@@ -17,8 +17,8 @@ class PriorityUpdates:
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        self.worker = Worker("shmreplay-loader-priorities")
-        # Only the worker takes from it, and only what it has applied.
+        self.runner = Runner("shmreplay-loader-priorities")
+        # Only the runner takes from it, and only what it has applied.
         self._waiting: collections.deque[list[Callable[[], Any]]] = collections.deque()
         self._errors: collections.deque[BaseException] = collections.deque()
         self._abandoned = False
@@ -31,16 +31,16 @@ class PriorityUpdates:
             if not (self._waiting or _is_on_its_way(priorities) or _is_on_its_way(ids)):
                 self._source.update_priorities(ids, priorities)
                 return True
-            self.worker.start()
+            self.runner.start()
             self._waiting.append([_snapshot(ids), _snapshot(priorities)])
-            self.worker.post(self._apply_waiting)
+            self.runner.post(self._apply_waiting)
         except Exception as error:
             self._fail(error)
         return False
 
     def wait(self) -> None:
         if self._waiting:
-            self.worker.ask(self._apply_waiting)()
+            self.runner.ask(self._apply_waiting)()
 
     def raise_next_error(self) -> None:
         if self._errors:
@@ -53,8 +53,8 @@ class PriorityUpdates:
             raise errors[0]
 
     def stop(self) -> None:
-        self.worker.post(self._apply_waiting)  # Ctrl-C may have kept `add` from posting it.
-        self.worker.stop()
+        self.runner.post(self._apply_waiting)  # Ctrl-C may have kept `add` from posting it.
+        self.runner.stop()
 
     def abandon(self) -> None:
         """No call is left that could raise an error."""

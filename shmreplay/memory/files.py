@@ -83,7 +83,11 @@ def replace(file: OpenFile, path: str, keep_as: str | None = None) -> None:
         if not is_draft:
             link(file, draft)
         if keep_as:
-            os.replace(path, keep_as)
+            _remove(keep_as)
+            try:
+                os.link(path, keep_as)  # So that `path` is never missing.
+            except OSError:
+                os.replace(path, keep_as)
         os.replace(draft, path)
     except BaseException:
         _remove(draft)

@@ -58,7 +58,7 @@ class Cut(NamedTuple):
     offset: int
 
 
-class Pool:
+class SlabBudget:
     """How much memory all of a thread's blueprints keep for reuse."""
 
     nbytes = 0
@@ -93,7 +93,7 @@ class Blueprint:
         shape: tuple[int, ...],
         kind: int,
         extras: Extras,
-        pool: Pool,
+        budget: SlabBudget,
     ) -> None:
         if math.prod(shape) > MAX_BATCH:
             raise ValueError(f"a batch of shape {shape} is past the limit of {MAX_BATCH:,} rows")
@@ -102,7 +102,7 @@ class Blueprint:
         self.cuts: list[Cut] = []
         self.plans: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By context.
         self._slabs: list[Slab] = []
-        self._pool = pool
+        self._budget = budget
         self._used = False
         summed = schema.reward if kind == RETURNS else None
         self.fields = {leaf.path: self._cut_field(leaf, leaf is summed) for leaf in leaves}
@@ -145,11 +145,11 @@ class Blueprint:
         else:
             slab = Slab(self, np.empty(self.nbytes + CACHE_LINE, np.uint8))
             fits = (
-                len(self._slabs) < _POOLED_SLABS and self._pool.nbytes + self.nbytes <= POOL_BYTES
+                len(self._slabs) < _POOLED_SLABS and self._budget.nbytes + self.nbytes <= POOL_BYTES
             )
             if self._used and fits and CAN_REUSE:  # A call made only once keeps no memory.
                 self._slabs.append(slab)
-                self._pool.nbytes += self.nbytes
+                self._budget.nbytes += self.nbytes
             self._used = True
         return slab.address, [*map(_view, slab.arrays)]
 

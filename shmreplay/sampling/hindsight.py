@@ -7,7 +7,7 @@ import numpy as np
 
 from shmreplay.errors import SchemaError
 from shmreplay.kernels.layout import MAX_ID
-from shmreplay.kernels.positions import ANY_AHEAD, ANYWHERE, GIVEN
+from shmreplay.kernels.positions import ANY_AHEAD, ANY_STEP, GIVEN
 from shmreplay.kernels.tables import LOST, PADDING
 from shmreplay.sampling.gathering import Gathering, Part
 from shmreplay.sampling.request import PLAIN, Request
@@ -20,7 +20,7 @@ from shmreplay.support.nested import Path, nest
 
 _Index = int | tuple[np.ndarray | int, np.ndarray]
 
-_WAYS = {"future": ANY_AHEAD, "final": GIVEN, "episode": ANYWHERE}
+_WAYS = {"future": ANY_AHEAD, "final": GIVEN, "episode": ANY_STEP}
 _REWARD = ("reward",)
 _FIRST_WIDTH = 8  # Steps for each row. More room is made when a transition needs it.
 

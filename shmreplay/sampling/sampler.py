@@ -4,7 +4,7 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shmreplay.sampling.blueprint import NO_EXTRAS, POOL_BYTES, Blueprint, Extras, Pool
+from shmreplay.sampling.blueprint import NO_EXTRAS, POOL_BYTES, Blueprint, Extras, SlabBudget
 from shmreplay.sampling.destination import Helpers
 from shmreplay.sampling.dice import Dice, Seeds
 from shmreplay.sampling.episodes import Episodes
@@ -32,7 +32,7 @@ class Sampler:
         self.seeds = seeds
         self._blueprints: dict[tuple[Any, ...], Blueprint] = {}
         self._lent: WeakKeyDictionary[Helpers, list[KernelContext]] = WeakKeyDictionary()
-        self._pool = Pool()
+        self._budget = SlabBudget()
         self._seats = context.store.seats
         self._rate_limit = context.store.settings.rate_limit
         priority = context.store.settings.priority
@@ -82,11 +82,11 @@ class Sampler:
         if blueprint is None:
             schema = self.store.settings.schema
             leaves = schema.under(under) if under else schema.select(keys)
-            blueprint = Blueprint(schema, leaves, shape, kind, extras, self._pool)
-            if len(self._blueprints) >= _BLUEPRINTS or self._pool.nbytes > POOL_BYTES // 2:
+            blueprint = Blueprint(schema, leaves, shape, kind, extras, self._budget)
+            if len(self._blueprints) >= _BLUEPRINTS or self._budget.nbytes > POOL_BYTES // 2:
                 self.shortcuts.clear()
                 self._blueprints.clear()
-                self._pool.nbytes = 0
+                self._budget.nbytes = 0
             self._blueprints[form] = blueprint
         return blueprint
 

@@ -55,21 +55,23 @@ class Heap:
         return int(used["plain_bytes"].sum()), int(used["filled"].sum())
 
     def find_room(self, lowest: int) -> bool:
-        """Point the hand at a segment that no row from `lowest` on uses, if one can be had."""
-        headers = self.headers()
-        users = headers["last_user"]
+        """Point the hand at segments that no row from `lowest` on uses, if enough can be had.
+
+        With fewer than a row may need, it would fill them, start over and need as many again.
+        """
+        headers, needed = self.headers(), self.layout.per_row
+        users, count = headers["last_user"], len(headers)
         free = np.flatnonzero(((users <= lowest) | (users == TAKEN)) & (headers["owner"] == 0))
-        if len(free) * _SHARE < len(headers) and self.grow(len(headers) // _SHARE):
-            self._control[HAND] = len(headers)
-            return True
-        if len(free):
+        if (len(free) < needed or len(free) * _SHARE < count) and self.grow(count // _SHARE):
+            free = np.append(np.arange(count, self._control[SEGMENTS]), free)
+        if len(free) >= needed:
             self._control[HAND] = int(free[0])
-        return len(free) > 0
+        return len(free) >= needed
 
     def grow(self, segments: int) -> bool:
-        """Add up to this many segments, and at least one, unless there is no room."""
+        """Add up to this many segments, and at least a row's, unless there is no room."""
         count, segment_bytes = self._control[SEGMENTS], self.layout.segment_bytes
-        wanted = max(min(segments, _MOST_GROWTH_BYTES // segment_bytes), 1)
+        wanted = max(min(segments, _MOST_GROWTH_BYTES // segment_bytes), self.layout.per_row)
         if self._in_file() == count < self.layout.most:  # Else another writer has appended.
             self._block.grow(self.body, wanted * segment_bytes)
         # Pairs with the load in segment_at(): the pages are there before anybody hears of them.

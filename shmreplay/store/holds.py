@@ -4,8 +4,11 @@ The hold is a control word with the oldest such row. A thread of the save shows 
 and a writer that finds it silent for too long drops the hold.
 """
 
+import contextlib
+import os
 import threading
 import time
+import weakref
 
 import numpy as np
 
@@ -29,6 +32,7 @@ class Hold:
         self._locks = LockFile(store.block.locks.file)
         self._store_word, self._fence = store_word.run, fence.run
         self._number: int | None = None
+        self.owner = os.getpid(), threading.get_ident(), store.token
 
     def begin(self) -> None:
         """Hold every row, until `advance` says which."""
@@ -40,12 +44,15 @@ class Hold:
                 "limit. Wait for one of them, or save without it."
             )
         self._beat()
-        threading.Thread(target=self._keep_beating, name="shmreplay-hold", daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # At exit. Then only `advance` beats.
+            threading.Thread(target=self._keep_beating, name="shmreplay-hold", daemon=True).start()
+        _running.add(self)
         self.advance(0)
 
     def advance(self, row_id: int) -> None:
         """Let go of the rows below this one."""
-        if self._number is not None:
+        if self._beat():
+            assert self._number is not None
             self._store_word(self._control, HOLDS + self._number, row_id + 1)
             self._fence()  # Pairs with the load in first_held().
 
@@ -67,6 +74,9 @@ class Hold:
             time.sleep(LAPSE_SECONDS / _BEATS_PER_LAPSE)
 
 
+_running: weakref.WeakSet[Hold] = weakref.WeakSet()
+
+
 def first_held(store: Store) -> int | None:
     """The oldest row that a running save still needs. Holds that have lapsed are dropped."""
     control, held = store.control, []
@@ -81,5 +91,8 @@ def first_held(store: Store) -> int | None:
 
 def wait_for_progress(store: Store) -> None:
     """Wait until the hold moves or ends. Or only briefly, for it may have done so just now."""
+    for hold in list(_running):
+        if hold.owner == (os.getpid(), threading.get_ident(), store.token):
+            hold.advance(-1)  # A signal handler would wait for the save that it has interrupted.
     before = first_held(store)
     pacing.wait_for_turn(store, lambda: before is None or first_held(store) != before, 0.05)

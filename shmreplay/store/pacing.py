@@ -8,8 +8,10 @@ from shmreplay.settings import RateLimit
 from shmreplay.store.store import Store
 from shmreplay.support import activity, waiting
 
+_May = Callable[[Store, RateLimit], bool]
+
 _STANDSTILL_SECONDS = 0.5
-_WRITERS_STALLED = "the writers have stalled: no rows were added"
+_LONELY_SECONDS = 10.0
 
 
 def admit_write(store: Store, limit: RateLimit) -> None:
@@ -19,7 +21,7 @@ def admit_write(store: Store, limit: RateLimit) -> None:
 
 def admit_draw(store: Store, limit: RateLimit) -> None:
     if not _may_draw(store, limit):
-        _wait(store, limit, _may_draw, "a draw", _WRITERS_STALLED)
+        _wait_for_rows(store, limit, _may_draw)
 
 
 def admit_mixed_draw(store: Store, limit: RateLimit, others: Sequence[Store]) -> None:
@@ -42,7 +44,7 @@ def admit_mixed_draw(store: Store, limit: RateLimit, others: Sequence[Store]) ->
         return False
 
     if not _may_draw(store, limit):
-        _wait(store, limit, may, "a draw", _WRITERS_STALLED)
+        _wait_for_rows(store, limit, may)
 
 
 def let_writers_go_on(store: Store, missing: Callable[[], int]) -> None:
@@ -87,9 +89,25 @@ def _may_draw(store: Store, limit: RateLimit) -> bool:
     return _surplus(store, limit) >= -limit.slack and store.size() >= limit.min_size
 
 
-def _wait(
-    store: Store, limit: RateLimit, may: Callable[[Store, RateLimit], bool], call: str, cause: str
-) -> None:
+def _wait_for_rows(store: Store, limit: RateLimit, may: _May) -> None:
+    """After SIGTERM has ended the collectors, draws go on, so that the program gets to its save."""
+    started = monotonic()
+
+    def may_or_must(store: Store, limit: RateLimit) -> bool:
+        ended = list(activity.ended.values())
+        if ended and monotonic() - started > _LONELY_SECONDS:
+            store.warn_once(
+                "lonely",
+                "a draw is waiting for its RateLimit, but all collectors have returned. Unless "
+                "another process adds rows, it will wait for ever. Stop drawing once "
+                "collectors.status() shows that they have finished, or give the limit a timeout.",
+            )
+        return may(store, limit) or any(ended)
+
+    _wait(store, limit, may_or_must, "a draw", "the writers have stalled: no rows were added")
+
+
+def _wait(store: Store, limit: RateLimit, may: _May, call: str, cause: str) -> None:
     if not wait_for_turn(store, lambda: may(store, limit), limit.timeout):
         raise TimeoutError(
             f"{call} waited {limit.timeout} s for the rate limit, so {cause} to release it "

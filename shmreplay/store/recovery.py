@@ -116,7 +116,7 @@ def _free_claims(context: KernelContext, claim: int, piece: slice) -> None:
         versions = rows[:, places.version_word // WORD]
         versions[versions & OWNER_MASK == -claim] &= ~OWNER_MASK
     for ring in places.rings:
-        if ring.slots:
+        if not ring.is_packed:
             tags = store.records(ring.tags, ring.slots, TAG_BYTES)[piece]
             for index in np.flatnonzero(tags[:, STAMP] == claim).tolist():
                 upkeep.tidy.run(context.address, int(tags[index, LAST_USER // WORD]), 0, 0)

@@ -51,10 +51,11 @@ class Rings:
             fill(record, 0, control=base + store.layout.control, start=base + heap.start)
             fill(record, 0, offset_bits=heap.offset_bits, index_bits=heap.index_bits)
             fill(record, 0, segment_bytes=heap.segment_bytes, open_keys=-1, open_patches=-1)
+            fill(record, 0, last_open=base + heap.last_open)
             self.heap = scratch.keep(record)
         for number, ring in enumerate(rings):
             field, *twin = ring.leaves
-            recent = 0 if ring.slots else packed.recent_bytes(ring.stack, ring.frame_bytes)
+            recent = packed.recent_bytes(ring.stack, ring.frame_bytes) if ring.is_packed else 0
             fill(
                 self._records,
                 number,
@@ -92,7 +93,7 @@ class Rings:
             fill(self._records, number, put=storage.put.address, compare=storage.compare.address)
             if ring.pieces > 1:
                 fill(self._records, number, split=interleave.split_frames.address)
-            if not ring.slots:
+            if ring.is_packed:
                 packing = np.empty(packed.packing_bytes(ring.frame_bytes), np.uint8)
                 fill(self._records, number, packing=self._scratch.keep(packing))
         return stacks.store_stacks.address if self._rings else 0
@@ -104,7 +105,7 @@ class Rings:
             fill(self._records, record, read=_storage(ring).read.address)
             if ring.pieces > 1 and not single:
                 fill(self._records, record, join=interleave.join_frames.address)
-            if not ring.slots:
+            if ring.is_packed:
                 nbytes = packed.recent_bytes(1 if single else ring.stack, ring.frame_bytes)
                 fill(self._records, record, unpacked=self._scratch.keep(aligned_zeros(nbytes)))
             self._readable.add(record)
@@ -116,4 +117,4 @@ class Rings:
 
 
 def _storage(ring: FrameRing) -> ModuleType:
-    return plain if ring.slots else packed
+    return packed if ring.is_packed else plain

@@ -41,7 +41,7 @@ class Occupant(NamedTuple):
     pid: int
     added: int
     sampled: int
-    idle_seconds: float  # Since it wrote, drew or waited for its turn, to a quarter of a second.
+    idle_seconds: float  # Since it wrote, drew or waited, to a quarter of a second; -1 if unknown.
 
 
 def claim_of(seat: int) -> int:
@@ -93,11 +93,10 @@ class Seats:
         return seat == self.own or self._locks.held_by_another(OWNER_LOCKS + seat)
 
     def occupants(self) -> list[Occupant]:
-        words, now = self.table[:, [PID, ROWS_IN, ROWS_OUT, LAST_ACTIVE]], time.monotonic_ns()
+        words, active = self.table[:, [PID, ROWS_IN, ROWS_OUT]], self.table[:, LAST_ACTIVE]
+        idle = np.where(active, np.maximum(time.monotonic_ns() - active, 0) / 1e9, -1)
         return [
-            Occupant._make(
-                [seat, *words[seat, :3].tolist(), max(now - int(words[seat, 3]), 0) / 1e9]
-            )
+            Occupant._make([seat, *words[seat].tolist(), float(idle[seat])])
             for seat in np.flatnonzero(words[:, 0] > 0).tolist()
             if self.is_held(seat)
         ]

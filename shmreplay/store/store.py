@@ -133,13 +133,15 @@ class Store:
             return None
         plain, actual = self.heap.sizes(self.live_range()[0]) if self.heap else (0, 0)
         as_they_are = sum(
-            self.size() * ring.frame_bytes for ring in self.layout.rings if ring.slots
+            self.size() * ring.frame_bytes for ring in self.layout.rings if not ring.is_packed
         )
         return (plain + as_they_are) / (actual + as_they_are) if actual else 1.0
 
     def _check_counters(self) -> None:
         floor = self.control[FLOOR]
-        heads = [int(self.words(ring.head, 1)[0]) for ring in self.layout.rings if ring.slots]
+        heads = [
+            int(self.words(ring.head, 1)[0]) for ring in self.layout.rings if not ring.is_packed
+        ]
         in_range = all(0 <= word <= 2 * layout.MAX_ID for word in [*self.control, *heads])
         if not in_range or floor > self.control[HEAD] or (self.heap and self.heap.is_cut_short()):
             raise header.damaged(self.block.path, "its counters are out of range")

@@ -1,12 +1,20 @@
-"""This process's signs of life, by which a supervisor tells a stuck collector from a busy one."""
+"""What writes and draws share with `Collectors`: signs of life, and whether all have ended."""
 
 import numpy as np
 
+from shmreplay.support.forks import register_at_fork
+
 ROWS = 0  # Added to any buffer. The write kernel counts them.
 BEATS = 1  # Rises while a write or draw waits for its turn.
-WORDS = 2
+WORD_COUNT = 2
 
-words = np.zeros(WORDS, np.int64)
+words = np.zeros(
+    WORD_COUNT, np.int64
+)  # By these a supervisor tells a stuck collector from a busy one.
+
+# For each open `Collectors` of this process whose collectors have all ended: whether SIGTERM came.
+ended: dict[object, bool] = {}
+register_at_fork(after_in_child=ended.clear)
 
 
 def share(memory: np.ndarray) -> None:

@@ -26,7 +26,7 @@ class Obstacles:
         if reason == HELD:
             holds.wait_for_progress(self._store)
         elif reason != NO_ROOM or not self._make_room(next_id):
-            self._wait_for_a_slot(written)
+            self._wait_for_a_slot(written, reason == NO_ROOM)
 
     def _make_room(self, next_id: int) -> bool:
         store = self._store
@@ -51,10 +51,15 @@ class Obstacles:
         )
         return True
 
-    def _wait_for_a_slot(self, written: int) -> None:
+    def _wait_for_a_slot(self, written: int, lacks_room: bool) -> None:
         if self._blocked is None or self._blocked[0] != written:
             self._blocked = written, monotonic()
         if monotonic() - self._blocked[1] > _PATIENCE:
+            if lacks_room:
+                raise ReplayError(
+                    f"{self._store.block.directory!r}, this machine or its cgroup has no room for "
+                    f"the frames of a step, so the call ended after {written} rows. Free some."
+                )
             raise ReplayError(
                 f"paused writers hold every slot of this buffer, so the call ended after {written} "
                 f"rows. Raise the capacity of {self._store.capacity} above the number of writers."

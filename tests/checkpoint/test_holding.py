@@ -5,12 +5,13 @@ import time
 
 import numpy as np
 import pytest
+from support import films
 from support.processes import Child, shared_array, wait_until
 from support.self_checking import GAMMA, check, fields, rows
 
 import shmreplay as sr
 from shmreplay.checkpoint import contents, saving
-from shmreplay.kernels.layout import MAX_HOLDS
+from shmreplay.kernels.layout import HOLDS, MAX_HOLDS
 from shmreplay.store import holds
 
 CAPACITY = 900
@@ -149,6 +150,43 @@ def test_a_save_that_stalls_on_its_disk_keeps_its_hold(
     writer.join(60)
 
 
+def test_a_signal_handler_that_adds_does_not_wait_for_the_save_it_interrupted(
+    make_full, path, before_each_piece
+):
+    buffer, pending = make_full(), [360]
+    before_each_piece(lambda ids: pending and buffer.extend(rows(1, np.arange(pending.pop()))))
+
+    with pytest.warns(UserWarning, match="signal handler"):
+        assert buffer.save(path, hold=True) == CAPACITY - 360
+
+
+def test_writers_that_ignore_the_hold_are_noticed(make_full, path, before_each_piece):
+    buffer, pending = make_full(), [720]
+    buffer.save(path)
+    control = buffer._threads.store().control
+
+    def write_as_the_first_release(ids):
+        if pending:
+            held, control[HOLDS] = control[HOLDS], 0
+            buffer.extend(rows(1, np.arange(pending.pop())))
+            control[HOLDS] = held
+
+    before_each_piece(write_as_the_first_release)
+    with pytest.warns(UserWarning, match="holds 180 of the 900"):
+        buffer.save(path, hold=True)
+
+    assert len(sr.ReplayBuffer.load(f"{path}.previous")) == CAPACITY
+
+
+def test_a_piece_of_compressed_rows_counts_their_frames(make_buffer, path, before_each_piece):
+    buffer, pieces = films.record(make_buffer(2000, films.screens()), films.noise(2004)), []
+    before_each_piece(pieces.append)
+
+    buffer.save(path, hold=True)
+
+    assert max(map(len, pieces)) * buffer.nbytes / 2000 < 1.2 * contents.MEMBER_BYTES
+
+
 def test_holds_beyond_the_limit_are_refused(make_full, path, before_each_piece):
     buffer, depth = make_full(), []
 
@@ -191,6 +229,16 @@ def test_a_second_poor_save_does_not_displace_the_good_file(overtaken, path):
     overtaken(720), overtaken(756)
 
     assert len(sr.ReplayBuffer.load(path)) == 144
+    assert len(sr.ReplayBuffer.load(f"{path}.previous")) == CAPACITY
+
+
+def test_a_good_file_displaces_a_larger_one_of_an_earlier_run(overtaken, path, make_buffer):
+    earlier = make_buffer(9000, {"x": sr.Field()})
+    earlier.extend(x=np.zeros(9000))
+    earlier.save(f"{path}.previous")
+
+    overtaken(720)
+
     assert len(sr.ReplayBuffer.load(f"{path}.previous")) == CAPACITY
 
 

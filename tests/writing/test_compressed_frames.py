@@ -127,6 +127,29 @@ def fill_past_the_room(buffer):
     assert_holds_the_end_of(buffer, film)
 
 
+def test_rows_that_bring_more_frames_than_a_segment_holds_take_only_their_room(make_buffer):
+    clips = np.random.default_rng(0).integers(0, 256, (60, 40, 32, 32), np.uint8)
+    buffer = make_buffer(60, {"obs": sr.Frames(clips.shape[1:], stack=40, compress=True)})
+
+    buffer.extend(obs=clips)
+
+    assert np.array_equal(buffer.latest()["obs"], clips) and buffer.nbytes < 1.3 * clips.nbytes
+
+
+def test_a_handle_for_each_episode_takes_no_more_room_than_one_for_all(make_buffer):
+    film = np.zeros((8, 84, 84), np.uint8)
+    film[:, 0, 0] = range(8)
+    buffer = make_buffer(2000, screens())
+    empty = buffer.nbytes
+
+    for _ in range(100):
+        with sr.ReplayBuffer.attach(buffer.name) as handle:
+            record(handle, film)
+
+    assert buffer.latest()["next_obs"][:, -1, 0, 0].tolist() == [4, 5, 6, 7] * 100
+    assert buffer.nbytes == empty
+
+
 def test_on_a_full_file_system_the_oldest_rows_expire_with_one_warning():
     if not (container := with_small_shm("4m")):
         pytest.skip("needs a private mount namespace")

@@ -11,7 +11,7 @@ from shmreplay.collect.envs import snapshots, wrappers
 from shmreplay.collect.envs.adapters import adapter_for
 from shmreplay.collect.envs.adapters.base import Wanted
 from shmreplay.collect.envs.protocols import Env, Mode
-from shmreplay.collect.envs.rows import ANSWERS, Request, RowWriter
+from shmreplay.collect.envs.rows import ANSWERS, Given, RowWriter
 from shmreplay.errors import SchemaError
 from shmreplay.schema.values import OMITTED
 from shmreplay.support import checks, nested
@@ -77,7 +77,7 @@ class Recorder:
             if all(field.mutable for _, field in nested.leaves(fields[name]))
         }
         self._has_begun = False
-        self._sent: Request | None = None
+        self._sent: Given | None = None
 
     @property
     def ids(self) -> np.ndarray:
@@ -210,7 +210,7 @@ class Recorder:
 
     def _request(
         self, action: Any, env_id: Any, priority: Any, extra_fields: dict[str, Any]
-    ) -> Request:
+    ) -> Given:
         if not self._has_begun:
             raise RuntimeError("call the recorder's reset() before its first step")
         if self._sent is not None:

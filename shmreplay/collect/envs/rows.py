@@ -7,7 +7,7 @@ import numpy as np
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.collect.envs import snapshots
 from shmreplay.collect.envs.adapters.base import EnvAdapter, Outcome, Start
-from shmreplay.collect.envs.batches import Batches, Waiting
+from shmreplay.collect.envs.env_axis import EnvAxis, Waiting
 from shmreplay.errors import SchemaError
 from shmreplay.support import nested
 from shmreplay.support.arrays import to_array
@@ -25,7 +25,7 @@ ANSWERS = {
 
 # What the caller gave for a step: the action and the other fields, the priority, and the envs that
 # it is for unless it is for all. A plain tuple, since a named one would add 5% to a step.
-Request = tuple[dict[str, Any], Any, np.ndarray | None]
+Given = tuple[dict[str, Any], Any, np.ndarray | None]
 
 
 class RowWriter:
@@ -38,8 +38,8 @@ class RowWriter:
         self._count = adapter.num_envs
         self._writer = buffer.writer(self._count, autoreset=None)
         self._fields = fields = buffer.fields
-        self._batches = Batches(fields, env)
-        self.waiting = Waiting(self._batches, self._count)
+        self._axis = EnvAxis(fields, env)
+        self.waiting = Waiting(self._axis, self._count)
         parts = {name: part for name, part in ANSWERS.items() if name in fields}
         self._answers = [(name, Outcome._fields.index(part)) for name, part in parts.items()]
         self._info_paths = snapshots.paths_of({name: fields[name] for name in info})
@@ -67,7 +67,7 @@ class RowWriter:
         self._set_unsure(np.where(chosen, ~answered, others))
         self.is_behind = False
 
-    def store(self, request: Request, outcome: Outcome) -> None:
+    def store(self, request: Given, outcome: Outcome) -> None:
         """Store a step's rows. If they are refused, they are lost and their episodes end."""
         obs, _, _, _, _, _, ended, skipped, restarted, no_final, env_ids = outcome
         rows, priority, asked = request
@@ -81,7 +81,7 @@ class RowWriter:
                 try:
                     self.ids = self._writer.add(rows, priority=priority)
                 except SchemaError:
-                    self._batches.pick(rows, self._count, np.arange(0))  # It knows more remedies.
+                    self._axis.pick(rows, self._count, np.arange(0))  # It knows more remedies.
                     raise
             else:
                 self._store_some(request, outcome)
@@ -124,7 +124,7 @@ class RowWriter:
         for path, part in nested.leaves(obs):
             nested.at(self._obs, path)[env_ids] = part
 
-    def _store_some(self, request: Request, outcome: Outcome) -> None:
+    def _store_some(self, request: Given, outcome: Outcome) -> None:
         env_ids = self._all if outcome.env_ids is None else outcome.env_ids
         (places,) = self._find_rows(outcome, env_ids).nonzero()
         ids = np.full(len(env_ids), -1, np.int64)
@@ -136,9 +136,9 @@ class RowWriter:
             if not len(group):
                 continue
             envs = env_ids[group]
-            rows = self._batches.pick(given, self._count, envs)
+            rows = self._axis.pick(given, self._count, envs)
             rows |= self._answered(outcome, group, envs, len(env_ids))
-            priority = self._batches.pick_priority(priority, self._count, envs)
+            priority = self._axis.pick_priority(priority, self._count, envs)
             ids[group] = self._writer.add(rows, priority=priority, env_ids=envs)
         self.ids = ids
 
@@ -164,7 +164,7 @@ class RowWriter:
         self, outcome: Outcome, places: np.ndarray, envs: np.ndarray, count: int
     ) -> dict[str, Any]:
         """The fields that come from the env, for these places of an answer of `count` envs."""
-        pick = self._batches.pick
+        pick = self._axis.pick
         rows = pick({name: outcome[part] for name, part in self._answers}, count, places)
         if self._stores_obs:
             rows |= pick({"obs": self._obs}, self._count, envs)

@@ -12,9 +12,10 @@ from shmreplay.collect.processes.memory_file import MemoryFile
 from shmreplay.support import activity
 
 # A collector's words begin with those of `activity`, and are kept through its restarts.
-REPORTS = activity.WORDS
+REPORTS = activity.WORD_COUNT
 STARTED = REPORTS + 1  # Whether its present process has got past importing the main script.
-MAILBOX = STARTED + 1  # The words from here on are its mailbox's.
+RETURNED = STARTED + 1  # Whether the target has. The process may then still wait to exit.
+MAILBOX = RETURNED + 1  # The words from here on are its mailbox's.
 _WORDS = 16  # Whole cache lines.
 
 

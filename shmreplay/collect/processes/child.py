@@ -85,7 +85,7 @@ def main(job: Job, collector: Collector, shared: board.Board, parent: tuple[int,
     """Run the job. `parent` is a pid and its start time."""
     words = shared.words[collector.index]
     words[board.STARTED] = True
-    activity.share(words[: activity.WORDS])
+    activity.share(words[: activity.WORD_COUNT])
     janitor.mark_family(parent[1])
     # Its handler is C code, so it also works while native code holds the GIL.
     faulthandler.register(PRINT_STACK_AND_DIE, file=2, all_threads=True, chain=True)
@@ -95,6 +95,7 @@ def main(job: Job, collector: Collector, shared: board.Board, parent: tuple[int,
             stop.install()
             if janitor.start_time(parent[0]) == parent[1]:  # Else nobody may be left to stop it.
                 job.run(collector)
+                words[board.RETURNED] = stop.exit is None
         finally:
             stop.armed = False
     except BaseException as error:

@@ -12,10 +12,11 @@ from types import FrameType
 from multiprocess.util import Finalize
 
 from shmreplay.buffer.threads import warm_up_writing
+from shmreplay.checkpoint import saving
 from shmreplay.collect.processes import sigterm
 from shmreplay.collect.processes.supervisor import Supervisor
 from shmreplay.errors import CollectorError
-from shmreplay.support import waiting
+from shmreplay.support import activity, waiting
 
 # Programs rarely use this signal, and one that comes after the handler has gone is ignored.
 _INTERRUPT = signal.SIGURG
@@ -24,6 +25,8 @@ _PUBLIC_MODULE = f"{__package__}.collectors"
 
 
 class Run:
+    """The supervisor's thread finds a failure or SIGTERM, and has the main thread raise it."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         self.owner: int | None = None
@@ -43,7 +46,7 @@ class Run:
                 self._take_signals()
             # This also runs at interpreter exit, which would otherwise wait for the collectors.
             self._cleanup.callback(Finalize(None, self.supervisor.stop, exitpriority=0))
-            self.supervisor.start(self._interrupt_main_thread)
+            self.supervisor.start(self._tick)
         except BaseException as error:
             self.leave(error)
             raise
@@ -101,6 +104,7 @@ class Run:
         """Every step may be repeated."""
         self._left = True
         self.supervisor.stop()
+        activity.ended.pop(self, None)
         self._cleanup.close()
         if self._in_main_thread:
             sigterm.watch.remove(self._raise_in_block)
@@ -122,6 +126,11 @@ class Run:
         supervisor = self.supervisor
         return bool(supervisor.failure) and not (self._raised_by_join or supervisor.terminated)
 
+    def _tick(self) -> None:
+        if all(worker.given_up for worker in self.supervisor.workers):
+            activity.ended[self] = self.supervisor.terminated
+        self._interrupt_main_thread()
+
     def _interrupt_main_thread(self) -> None:
         # Python does not handle a SIGTERM that came just before a sleep until something wakes it.
         is_news = self.supervisor.terminated and not self._saw_sigterm
@@ -133,7 +142,9 @@ class Run:
     def _raise_in_block(self, frame: FrameType | None) -> None:
         if self._left or not (self._failure_is_due() or sigterm.watch.exit_is_due):
             return
-        methods = _public_methods_running(frame)
+        if _running(frame, saving.__name__):  # It may be the last. The next tick comes back.
+            return
+        methods = _running(frame, _PUBLIC_MODULE)
         if methods & {"__enter__", "__exit__"}:  # Raising there could skip the clean-up.
             return
         if methods and not sigterm.watch.exit_is_due:  # `reports` would blame a report for it.
@@ -146,11 +157,10 @@ class Run:
         self._raise_failure()
 
 
-def _public_methods_running(frame: FrameType | None) -> set[str]:
+def _running(frame: FrameType | None, module: str) -> set[str]:
+    """The names of that module's functions on a stack."""
     stack = [each for each, _ in traceback.walk_stack(frame)] if frame else []
-    return {
-        each.f_code.co_name for each in stack if each.f_globals.get("__name__") == _PUBLIC_MODULE
-    }
+    return {each.f_code.co_name for each in stack if each.f_globals.get("__name__") == module}
 
 
 def _block_is_ending() -> bool:

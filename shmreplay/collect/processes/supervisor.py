@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import multiprocess
 
+from shmreplay.collect.processes import sigterm
 from shmreplay.collect.processes.board import Board
 from shmreplay.collect.processes.collector import Collector
 from shmreplay.collect.processes.janitor import Janitor
 from shmreplay.collect.processes.job import Job
 from shmreplay.collect.processes.mailbox import Inbox
-from shmreplay.collect.processes.sigterm import watch as sigterm
 from shmreplay.collect.processes.worker import Worker, fate
 
 _TICK = 0.02
@@ -108,7 +108,10 @@ class Supervisor:
 
     def _warn(self, message: str) -> None:
         # This thread's stack has no line of the user's to point at.
-        warnings.warn_explicit(message, RuntimeWarning, *self._options.place)
+        try:
+            warnings.warn_explicit(message, RuntimeWarning, *self._options.place)
+        except RuntimeWarning as warning:  # As an error it would end a run that can go on.
+            warnings.showwarning(warning, RuntimeWarning, *self._options.place)
 
     def _launch(self, index: int, restarts: int) -> Worker:
         options = self._options
@@ -121,7 +124,7 @@ class Supervisor:
 
     def _look(self) -> None:
         before, self._looked_at = self._looked_at, time.monotonic()
-        self.terminated |= sigterm.poll()
+        self.terminated |= sigterm.watch.poll()
         self._keep_janitor()
         for worker in self.workers:
             worker.look(unwatched=max(0.0, self._looked_at - before - _LONGEST_TICK))
@@ -137,8 +140,8 @@ class Supervisor:
             if options.stall_timeout and not self.terminated:
                 worker.end_if_stalled(options.stall_timeout)
             return
-        self.terminated |= sigterm.poll()  # Restarting the previous one took time.
-        if worker.exit_code == 0 or (self.terminated and worker.may_have_had_sigterm):
+        self.terminated |= sigterm.watch.poll()  # Restarting the previous one took time.
+        if worker.has_finished or (self.terminated and worker.may_have_had_sigterm):
             worker.given_up = True
             return
         if worker.may_have_had_sigterm and time.monotonic() - worker.ended_at < SIGTERM_PATIENCE:
@@ -170,6 +173,7 @@ class Supervisor:
                 f"{cause} and is restarted ({restarts} of restarts={self._options.restarts})"
             )
             self.workers[dead.index] = self._launch(dead.index, restarts)
+            self.workers[dead.index].start_seconds = dead.start_seconds
         except Exception:
             self._fail(f"{cause} and could not be restarted:\n\n{traceback.format_exc()}")
 

@@ -12,6 +12,7 @@ from shmreplay.collect.processes.job import Job
 from shmreplay.support import activity
 
 _STACK_PATIENCE = 1.0  # Seconds for a stalled process to print its stack.
+_START_PATIENCE = 5  # A successor may take this many times as long to its first row or report.
 _FORK_SERVER_DIED = 255  # The exit code that multiprocess then gives all its children.
 
 
@@ -25,6 +26,8 @@ class Worker:
         self.ended_at = 0.0
         self.stalled_at: float | None = None
         self.given_up = False  # It has ended, and will have no successor.
+        self.start_seconds: float | None = None  # To its first output, or to a predecessor's.
+        self._launched_at, self._has_output = time.monotonic(), False
         self._words = shared.words[self.index]
         self._words[board.STARTED] = False
         self._output_before = self._output()
@@ -50,6 +53,10 @@ class Worker:
         return bool(self._words[board.STARTED])
 
     @property
+    def has_finished(self) -> bool:
+        return self.exit_code == 0 or bool(self._words[board.RETURNED])
+
+    @property
     def may_have_had_sigterm(self) -> bool:
         return self.exit_code in (sigterm.EXIT_CODE, -signal.SIGTERM, _FORK_SERVER_DIED)
 
@@ -57,13 +64,18 @@ class Worker:
         """Note its end or its signs of life. `unwatched` seconds do not count as idle."""
         now, signs, (known, seen_at) = time.monotonic(), self._signs(), self._last_sign
         self._last_sign = signs, min(now, seen_at + unwatched) if signs == known else now
+        if not self._has_output and self._output() != self._output_before:
+            self._has_output, self.start_seconds = True, now - self._launched_at
         if self.exit_code is None:
             self.ended_at, self.exit_code = now, self.process.exitcode
 
     def end_if_stalled(self, timeout: float) -> None:
         now = time.monotonic()
+        if self.start_seconds is None or self.has_finished:
+            return
         if self.stalled_at is None:
-            if self._output() != self._output_before and now - self._last_sign[1] >= timeout:
+            extra = 0 if self._has_output else _START_PATIENCE * max(self.start_seconds, 1)
+            if now - self._last_sign[1] >= timeout + extra:
                 self.stalled_at = now
                 janitor.send([self.pid], child.PRINT_STACK_AND_DIE, signal.SIGCONT)
         elif now - self.stalled_at >= _STACK_PATIENCE:
@@ -71,8 +83,8 @@ class Worker:
 
     def status(self) -> dict[str, Any]:
         known, seen_at = self._last_sign
-        if self.exit_code is not None:
-            state = "finished" if self.exit_code == 0 else "stopped"
+        if self.has_finished or self.exit_code is not None:
+            state = "finished" if self.has_finished else "stopped"
         else:
             state = "stopped" if janitor.is_paused(self.pid) else "running"
         return {

@@ -36,7 +36,7 @@ class Column(NamedTuple):
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-class Table:
+class DataSet:
     """An open source of columns. A member is looked at only when it is asked for."""
 
     def __init__(self, label: str, members: Mapping[Any, Any]) -> None:
@@ -57,14 +57,14 @@ class Table:
 
 
 @contextlib.contextmanager
-def opened(source: Mapping[str, Any] | str | os.PathLike[str]) -> Iterator[Table]:
+def opened(source: Mapping[str, Any] | str | os.PathLike[str]) -> Iterator[DataSet]:
     """The table in a mapping or at a path. A file's content tells its format, not its suffix."""
     if isinstance(source, np.lib.npyio.NpzFile):  # Indexing it would load, and maybe unpickle.
         if source.zip is None:
             raise ValueError("the .npz file is closed. Pass its path.")
-        yield Table("the .npz file", _members_of(source.zip))
+        yield DataSet("the .npz file", _members_of(source.zip))
     elif isinstance(source, Mapping):
-        yield Table("the mapping", source)
+        yield DataSet("the mapping", source)
     elif isinstance(source, str | os.PathLike):
         with _opened_file(os.path.expanduser(source)) as table:
             yield table
@@ -76,7 +76,7 @@ def opened(source: Mapping[str, Any] | str | os.PathLike[str]) -> Iterator[Table
 
 
 @contextlib.contextmanager
-def _opened_file(path: str) -> Iterator[Table]:
+def _opened_file(path: str) -> Iterator[DataSet]:
     label = repr(path)
     if os.path.exists(path) and not os.path.isfile(path):  # Opening a named pipe would hang.
         raise FormatError(f"{label} is not a regular file. Give the path of an HDF5 or .npz file.")
@@ -86,7 +86,7 @@ def _opened_file(path: str) -> Iterator[Table]:
         with _reading(label):
             archive = zipfile.ZipFile(path)
         with archive:
-            yield Table(label, _members_of(archive))
+            yield DataSet(label, _members_of(archive))
         return
     h5py = checks.optional_module("h5py", "d4rl")
     if not h5py.is_hdf5(path):
@@ -98,7 +98,7 @@ def _opened_file(path: str) -> Iterator[Table]:
     with _reading(label):
         groups = h5py.File(path, "r")
     with groups:
-        yield Table(label, groups)
+        yield DataSet(label, groups)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shmreplay.errors import EmptyError, SchemaError
-from shmreplay.integrations.datasets.columns import Column, Table
+from shmreplay.integrations.datasets.columns import Column, DataSet
 from shmreplay.integrations.datasets.filling import is_absent, warn_left_out
 from shmreplay.schema import roles
 from shmreplay.schema.fields import Field
@@ -29,7 +29,7 @@ class Layout:
     `absent` fields, which are the mutable ones that the table lacks.
     """
 
-    def __init__(self, table: Table, fields: Mapping[str, Any] | None) -> None:
+    def __init__(self, table: DataSet, fields: Mapping[str, Any] | None) -> None:
         self._table = table
         self._found: dict[str, dict[Path, Column]] = {}
         if missing := [name for name in _NEEDED if not self._under(name)]:

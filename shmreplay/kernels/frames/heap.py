@@ -12,6 +12,7 @@ from shmreplay.kernels.jit import inline, routine
 from shmreplay.kernels.layout import (
     FILLED,
     HAND,
+    LAST_OPEN_SEATS,
     LAST_USER,
     OWNER,
     PACKED_HEADER,
@@ -94,18 +95,29 @@ def _take(context: Record, heap: Record, row_id: int) -> int:
 
 
 @inline
-def reserve(context: Record, heap: Record, segment_id: int, nbytes: int, row_id: int) -> int:
-    """Own this segment if it has room, or else an empty one. Return the id of its next frame."""
-    segment = segment_at(heap, segment_id) if segment_id >= 0 else 0
-    filled = int64s(segment + FILLED)[0] if segment else heap.segment_bytes
-    fits = filled + nbytes <= heap.segment_bytes
-    if fits and atomics.compare_and_swap(segment + OWNER, 0, context.claim):
-        frame_id = segment_id << heap.offset_bits | filled // WORD
-        if use(heap, segment_id << heap.offset_bits, row_id):
-            return frame_id
-        release(segment)
-    segment_id = _take(context, heap, row_id)
-    return segment_id << heap.offset_bits | SEGMENT_HEADER // WORD if segment_id >= 0 else NO_ROOM
+def reserve(context: Record, heap: Record, is_key: bool, nbytes: int, row_id: int) -> int:
+    """Own the open segment if it has room, or else an empty one. Return its next frame's id."""
+    last_open = heap.last_open + WORD * (2 * ((-1 - context.claim) % LAST_OPEN_SEATS) + is_key)
+    segment_id = heap.open_keys if is_key else heap.open_patches
+    if segment_id < 0:  # Go on from an earlier thread in this seat, or its room would be lost.
+        segment_id = atomics.load_relaxed(last_open) - 1
+    segment, offset = segment_at(heap, segment_id) if segment_id >= 0 else 0, 0
+    if segment and atomics.compare_and_swap(segment + OWNER, 0, context.claim):
+        offset = int64s(segment + FILLED)[0]
+        fits = offset + nbytes <= heap.segment_bytes
+        if not (fits and use(heap, segment_id << heap.offset_bits, row_id)):
+            offset = 0
+            release(segment)
+    if not offset:
+        segment_id, offset = _take(context, heap, row_id), SEGMENT_HEADER
+        if segment_id < 0:
+            return NO_ROOM
+        atomics.store_relaxed(last_open, segment_id + 1)
+    if is_key:
+        heap.open_keys = segment_id
+    else:
+        heap.open_patches = segment_id
+    return segment_id << heap.offset_bits | offset // WORD
 
 
 @inline

@@ -136,17 +136,12 @@ def _append(
     context: Record, frames: Record, base: int, count: int, pixels: int, row_id: int
 ) -> int:
     """Store the `count` changes in `frames.packing` or, if `base` is `RAW`, the pixels."""
-    heap, is_key = heap_at(frames.heap, 0), base < 0
+    heap = heap_at(frames.heap, 0)
     nbytes = PACKED_HEADER + (frames.frame_bytes if base == RAW else CHANGE_BYTES * count)
     nbytes += -nbytes & WORD - 1
-    segment_id = heap.open_keys if is_key else heap.open_patches
-    frame_id = segments.reserve(context, heap, segment_id, nbytes, row_id)
+    frame_id = segments.reserve(context, heap, base < 0, nbytes, row_id)
     if frame_id < 0:
         return frame_id
-    if is_key:
-        heap.open_keys = frame_id >> heap.offset_bits
-    else:
-        heap.open_patches = frame_id >> heap.offset_bits
     segment, packed, _ = segments.find(heap, frame_id)
     int64s(packed)[0], int32s(packed + PACKED_COUNT)[0] = base, count
     if base == RAW:

@@ -16,6 +16,7 @@ from support.collector_jobs import forked, is_running, next_reports
 from support.processes import PATIENCE, Child, shared_array, wait_until
 
 import shmreplay as sr
+from shmreplay.checkpoint import saving
 
 pytestmark = pytest.mark.filterwarnings(*jobs.EXPECTED_WARNINGS)
 
@@ -278,3 +279,32 @@ def test_a_forked_collector_never_runs_the_parents_handler():
         wait_until(lambda: calls[0] or collectors.status()[0]["state"] == "stopped")
 
     assert not calls[0]
+
+
+@in_a_program
+def test_a_running_save_is_finished_first(tmp_path):
+    copy = saving._Saver._copy
+    saving._Saver._copy = lambda *arguments: (to_parent(None), time.sleep(0.2), copy(*arguments))[2]
+
+    with sr.ReplayBuffer(4, {"x": sr.Field()}) as buffer:
+        buffer.add(x=1)
+        with pytest.raises(SystemExit), forked(jobs.idle, 1):
+            buffer.save(tmp_path / "last.npz")
+            time.sleep(PATIENCE)
+
+    with sr.ReplayBuffer.load(tmp_path / "last.npz") as loaded:
+        assert len(loaded) == 1
+
+
+@pytest.mark.parametrize("through_loader", [False, True])
+@in_a_program
+def test_a_handler_that_only_sets_a_flag_is_not_held_up_by_pacing(through_loader):
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    limit = sr.RateLimit(1, slack=0, timeout=PATIENCE)
+    with sr.ReplayBuffer(4, {"x": sr.Field()}, rate_limit=limit) as buffer:
+        buffer.add(x=1), buffer.sample(8)
+        with forked(jobs.idle, 2) as collectors, sr.Loader(buffer, 8, device="numpy") as loader:
+            next_reports(collectors, 2)
+            threading.Timer(0.1, to_each_process, [collectors]).start()
+
+            assert len((next(loader) if through_loader else buffer.sample(8)).ids) == 8

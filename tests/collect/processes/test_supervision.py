@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 import warnings
 
@@ -17,6 +18,7 @@ from support.processes import PATIENCE, Child, shared_array, wait_until
 
 import shmreplay as sr
 from shmreplay.collect.processes import janitor, supervisor, worker
+from shmreplay.store import pacing
 
 pytestmark = pytest.mark.filterwarnings(*jobs.EXPECTED_WARNINGS)
 
@@ -160,9 +162,56 @@ def test_every_restart_warns_of_its_cause_at_the_users_line(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:collector 0")
-def test_a_restart_ends_the_block_where_warnings_are_errors():
-    with pytest.raises(sr.CollectorError, match="SIGKILL"), forked(jobs.die, 1):
-        time.sleep(PATIENCE)
+def test_a_restart_goes_ahead_where_warnings_are_errors(monkeypatch):
+    def die_once(collector):
+        if not collector.restarts:
+            jobs.die(collector)
+
+    shown = []
+    monkeypatch.setattr(warnings, "showwarning", lambda warning, *_: shown.append(str(warning)))
+    with forked(die_once, 1) as collectors:
+        collectors.join(PATIENCE)
+
+    assert len(shown) == 1 and "SIGKILL" in shown[0]
+
+
+def test_a_successor_that_hangs_before_its_first_row_is_restarted_too(buffer, monkeypatch):
+    def collect(collector):
+        if collector.restarts != 1:
+            buffer.add(x=collector.restarts)
+        if collector.restarts < 2:
+            hang_in_python()
+
+    monkeypatch.setattr(worker, "_START_PATIENCE", 1.5)
+    with (
+        pytest.warns(RuntimeWarning, match="stalled"),
+        forked(collect, 1, stall_timeout=0.3) as run,
+    ):
+        run.join(PATIENCE)
+
+    assert buffer.latest()["x"].tolist() == [0, 2]
+
+
+def test_one_that_has_returned_is_not_run_again_however_slowly_it_exits(buffer):
+    def collect(collector):
+        threading.Thread(target=time.sleep, args=(1.5,), daemon=False).start()
+        buffer.add(x=0)
+
+    with forked(collect, 1, stall_timeout=0.5, restarts=0) as collectors:
+        wait_until(lambda: collectors.status()[0]["state"] == "finished")
+        collectors.join(PATIENCE)
+
+    assert len(buffer) == 1
+
+
+def test_a_draw_that_waits_for_collectors_which_have_returned_warns(make_buffer, monkeypatch):
+    monkeypatch.setattr(pacing, "_LONELY_SECONDS", 0)
+    buffer = make_buffer(4, {"x": sr.Field()}, rate_limit=sr.RateLimit(1, min_size=4, timeout=0.5))
+
+    with forked(lambda collector: buffer.add(x=0), 1) as collectors:
+        collectors.join(PATIENCE)
+        with pytest.warns(UserWarning, match="all collectors"), pytest.raises(TimeoutError):
+            buffer.sample(1)
 
 
 def test_a_traceback_of_any_length_and_characters_arrives():

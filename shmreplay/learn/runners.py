@@ -14,10 +14,10 @@ from shmreplay.support.forks import register_at_fork
 
 ALARM_INTERVAL = 0.02
 
-Job = Callable[[], Any]
+Task = Callable[[], Any]
 
 
-class Worker:
+class Runner:
     """One thread that does jobs in turn, from `start` until `stop`.
 
     `SimpleQueue.put` is safe in a finalizer or a signal handler, and so are `post` and `stop`.
@@ -25,7 +25,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._chosen: dict[str, threading.Thread | None] = {}  # Set once, by `setdefault`.
         self._began = self._ended = False
         self._failure: Exception | None = None
@@ -39,7 +39,7 @@ class Worker:
         if self._failure:
             raise self._failure
 
-    def post(self, job: Job) -> None:
+    def post(self, job: Task) -> None:
         """`job` must see to its own errors."""
         self._jobs.put(job)
 
@@ -47,7 +47,7 @@ class Worker:
         """Whether any has yet to begin."""
         return not self._jobs.empty()
 
-    def ask(self, job: Job) -> Job:
+    def ask(self, job: Task) -> Task:
         """Return a call that waits for the job's result, or raises its error, or an alarm's."""
         reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
         waiting.check_alarms()  # They tell if the thread has been stopped.
@@ -93,14 +93,14 @@ class Worker:
             _working.discard(self)
 
 
-_working: set[Worker] = set()
+_working: set[Runner] = set()
 register_at_fork(after_in_child=_working.clear)
 
 
 def end_all() -> None:
-    for worker in list(_working):
-        worker.stop()
-        worker.join()
+    for runner in list(_working):
+        runner.stop()
+        runner.join()
 
 
 class Crew:
@@ -108,15 +108,15 @@ class Crew:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.workers = [Worker("shmreplay-loader-copy") for _ in range(count)]
+        self.runners = [Runner("shmreplay-loader-copy") for _ in range(count)]
 
     def run(self, jobs: list[Callable[[], int]]) -> int:
         own, *others = jobs
-        results = [worker.ask(job) for worker, job in zip(self.workers, others, strict=False)]
+        results = [runner.ask(job) for runner, job in zip(self.runners, others, strict=False)]
         return own() + sum(result() for result in results)
 
 
-def _answer(job: Job, reply: "queue.SimpleQueue[Any]") -> None:
+def _answer(job: Task, reply: "queue.SimpleQueue[Any]") -> None:
     try:
         reply.put(job())
     except BaseException as error:

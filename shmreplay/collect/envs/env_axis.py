@@ -24,7 +24,7 @@ _FROM_SPACES = {
 _OBSERVATIONS = ("obs", "next_obs")
 
 
-class Batches:
+class EnvAxis:
     """Takes some envs' values out of those of a step, and explains a value that does not fit."""
 
     def __init__(self, fields: dict[str, Any], env: Any) -> None:
@@ -100,15 +100,15 @@ class Batches:
 class Waiting:
     """What the caller gave for each env whose step is under way, as values for all envs."""
 
-    def __init__(self, batches: Batches, count: int) -> None:
-        self._batches = batches
+    def __init__(self, batches: EnvAxis, count: int) -> None:
+        self._axis = batches
         self._count = count
         self._priorities = np.zeros(count)
         self._has_priority = np.zeros(count, bool)
         self.values: dict[str, Any] = {}
 
     def put(self, env_ids: np.ndarray, given: Mapping[str, Any], priority: Any) -> None:
-        leaves = self._batches.leaves(given)
+        leaves = self._axis.leaves(given)
         if not self.values:
             self.values = nested.nest(
                 (path, np.zeros((self._count, *field.shape), field.dtype))
