@@ -9,6 +9,7 @@ from shmreplay.kernels.words import raise_word
 from shmreplay.memory.block import Block
 
 _SHARE = 64  # It grows by this part of its size, and only if less than that part is free.
+_WIDE_ROWS = 12  # It grows by about this many rows that each take more than a segment.
 _MOST_GROWTH_BYTES = 4 << 20  # At once, so that no write takes long.
 
 HEADER = np.dtype(
@@ -62,7 +63,9 @@ class Heap:
         headers, needed = self.headers(), self.layout.per_row
         users, count = headers["last_user"], len(headers)
         free = np.flatnonzero(((users <= lowest) | (users == TAKEN)) & (headers["owner"] == 0))
-        if (len(free) < needed or len(free) * _SHARE < count) and self.grow(count // _SHARE):
+        if len(free) < needed or len(free) * _SHARE < count:
+            while self.grow(count // _SHARE) and self._control[SEGMENTS] - count < needed:
+                pass
             free = np.append(np.arange(count, self._control[SEGMENTS]), free)
         if len(free) >= needed:
             self._control[HAND] = int(free[0])
@@ -71,7 +74,9 @@ class Heap:
     def grow(self, segments: int) -> bool:
         """Add up to this many segments, and at least a row's, unless there is no room."""
         count, segment_bytes = self._control[SEGMENTS], self.layout.segment_bytes
-        wanted = max(min(segments, _MOST_GROWTH_BYTES // segment_bytes), self.layout.per_row)
+        # What a row had stored before it ran out is lost, so wide rows must run out rarely.
+        least = max(self.layout.per_row, _WIDE_ROWS * (self.layout.per_row - 2))
+        wanted = max(min(segments, _MOST_GROWTH_BYTES // segment_bytes), least)
         if self._in_file() == count < self.layout.most:  # Else another writer has appended.
             self._block.grow(self.body, wanted * segment_bytes)
         # Pairs with the load in segment_at(): the pages are there before anybody hears of them.

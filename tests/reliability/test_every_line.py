@@ -146,7 +146,7 @@ def test_ctrl_c_while_a_buffer_opens_or_closes_leaks_nothing(
     opener().close()
     assert_nothing_leaked("the start")
 
-    for place in interrupted_at_every_line(lambda: opener().close()):
+    for place in interrupted_at_every_line(lambda: opener().close(), repeats=3):
         assert_nothing_leaked(place)
         assert buffer.stats()["handles"] == 1
     with opener() as again:

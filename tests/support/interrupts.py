@@ -1,9 +1,11 @@
 """Making something happen before each line of shmreplay that a call runs."""
 
+import collections
 import contextlib
 import dis
 import functools
 import itertools
+import math
 import os
 import sys
 
@@ -26,15 +28,19 @@ def _with_exits(code):
 
 
 @contextlib.contextmanager
-def at_line(number, action):
-    """Run `action` before this thread's line of that number. Yields a list of where that was."""
-    counter, reached = itertools.count(), []
+def at_line(number, action, repeats=math.inf):
+    """Run `action` before this thread's line of that number. Yields a list of where that was.
+
+    A line of the source counts only the first `repeats` times that it runs.
+    """
+    counter, reached, visits = itertools.count(), [], collections.Counter()
 
     def trace(frame, event, argument):
         if reached or not frame.f_code.co_filename.startswith(_PACKAGE):
             return None
         is_line = event == "line" and frame.f_lasti not in _with_exits(frame.f_code)
-        if is_line and next(counter) == number:
+        visits[frame.f_code, frame.f_lineno] += is_line
+        if is_line and visits[frame.f_code, frame.f_lineno] <= repeats and next(counter) == number:
             reached.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             action()
         return trace
@@ -61,14 +67,14 @@ def at_every_line(call, action):
         yield result
 
 
-def interrupted_at_every_line(call, every=1):
+def interrupted_at_every_line(call, every=1, repeats=math.inf):
     """The same with Ctrl-C. Yields where it struck, once the exception has been dropped."""
 
     def interrupt():
         raise KeyboardInterrupt
 
     for number in itertools.count(0, every):
-        with contextlib.suppress(KeyboardInterrupt), at_line(number, interrupt) as reached:
+        with contextlib.suppress(KeyboardInterrupt), at_line(number, interrupt, repeats) as reached:
             call()
         if not reached:
             assert number, "the call runs no line of shmreplay"

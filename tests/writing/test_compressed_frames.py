@@ -128,8 +128,8 @@ def fill_past_the_room(buffer):
 
 
 def test_rows_that_bring_more_frames_than_a_segment_holds_take_only_their_room(make_buffer):
-    clips = np.random.default_rng(0).integers(0, 256, (60, 40, 32, 32), np.uint8)
-    buffer = make_buffer(60, {"obs": sr.Frames(clips.shape[1:], stack=40, compress=True)})
+    clips = np.random.default_rng(0).integers(0, 256, (200, 40, 32, 32), np.uint8)
+    buffer = make_buffer(200, {"obs": sr.Frames(clips.shape[1:], stack=40, compress=True)})
 
     buffer.extend(obs=clips)
 
@@ -137,8 +137,8 @@ def test_rows_that_bring_more_frames_than_a_segment_holds_take_only_their_room(m
 
 
 def test_a_handle_for_each_episode_takes_no_more_room_than_one_for_all(make_buffer):
-    film = np.zeros((8, 84, 84), np.uint8)
-    film[:, 0, 0] = range(8)
+    film = np.zeros((8, 1, 84, 84), np.uint8)
+    film[:, 0, 0, 0] = range(8)
     buffer = make_buffer(2000, screens())
     empty = buffer.nbytes
 

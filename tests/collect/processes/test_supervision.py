@@ -161,13 +161,13 @@ def test_every_restart_warns_of_its_cause_at_the_users_line(monkeypatch):
         assert each.filename == __file__
 
 
-@pytest.mark.filterwarnings("error:collector 0")
 def test_a_restart_goes_ahead_where_warnings_are_errors(monkeypatch):
     def die_once(collector):
         if not collector.restarts:
             jobs.die(collector)
 
     shown = []
+    warnings.simplefilter("error")
     monkeypatch.setattr(warnings, "showwarning", lambda warning, *_: shown.append(str(warning)))
     with forked(die_once, 1) as collectors:
         collectors.join(PATIENCE)
