@@ -14,8 +14,11 @@ from shmreplay.kernels.layout import (
     WORD,
 )
 from shmreplay.kernels.nodes import RESOLUTION, node_max, node_sum, pick_child
+from shmreplay.kernels.power import power
 from shmreplay.kernels.raw import (
+    CACHE_LINE,
     CHUNK,
+    Pointer,
     address_of,
     float32_from_bits,
     int64s,
@@ -26,6 +29,7 @@ from shmreplay.kernels.raw import (
 from shmreplay.kernels.sumtree import ENTRY, NODE, REVERSED, level_at, node_count
 from shmreplay.kernels.tables import LOST, Record, context_at
 
+_GROUP = 16
 SPARE_DESCENTS = 64  # How many dead ends a draw without replacement has room for.
 
 
@@ -46,11 +50,15 @@ def draw_listed(dice: np.ndarray, ids: np.ndarray, listed: np.ndarray) -> None:
 
 
 @inline
+def _entries(context: Record, level: int) -> int:
+    return node_count(context, level - 1) if level else context.capacity
+
+
+@inline
 def _step_down(context: Record, dice: np.ndarray, node: int, index: int, level: int) -> int:
     """The entry picked in a node of `level`, or -1. Never past the level, whatever is in it."""
     child = pick_child(node, random.below(dice, RESOLUTION))
-    entries = node_count(context, level - 1) if level else context.capacity
-    return -1 if child < 0 else min(index * FAN_OUT + child, entries - 1)
+    return -1 if child < 0 else min(index * FAN_OUT + child, _entries(context, level) - 1)
 
 
 @inline
@@ -78,29 +86,43 @@ def _first_slot(index: int, level: int) -> int:
     return index << 4 * (level + 1)
 
 
+@inline
+def _descend(context: Record, paths: Pointer, first: int, end: int, level: int, state: int) -> None:
+    """Take some paths down one level. `state` is that of the dice before the first."""
+    tree, rows, slot_bytes = int64s(context.trees)[SUM_TREE], context.rows, context.slot_bytes
+    nodes, last = level_at(context, tree, level), _entries(context, level) - 1
+    below, stride = (level_at(context, tree, level - 1), NODE) if level else (rows, slot_bytes)
+    line = rows + min(CACHE_LINE * (context.depth - level), slot_bytes - 1)
+    for index in range(first, end):
+        if first:  # The rows of the group before come in, line by line, while this one computes.
+            prefetch(line + slot_bytes * paths[index - _GROUP])
+        node, state = paths[index], random.advance(state, 1)
+        child = pick_child(nodes + NODE * max(node, 0), random.scramble(state, RESOLUTION))
+        if (node | child) >= 0:
+            paths[index] = min(node * FAN_OUT + child, last)
+            prefetch(below + stride * paths[index])
+        elif node >= 0:
+            paths[index] = -1
+            if level < context.depth - 1:
+                _mend(context, _first_slot(node, level))
+
+
 @kernel(INT, INTS, INTS, FLOATS)
 def draw_proportional(address: int, dice: np.ndarray, ids: np.ndarray, masses: np.ndarray) -> None:
-    """Take a whole chunk down one level at a time, so that its cache misses overlap."""
+    """Take a group of paths down one level at a time, so that their cache misses overlap."""
     context = context_at(address, 0)
-    tree = int64s(context.trees)[SUM_TREE]
     lowest, _ = ring.live_range(context)
     paths = scratch()
     for start in range(0, len(ids), CHUNK):
         count = min(CHUNK, len(ids) - start)
         for index in range(count):
             paths[index] = 0
-        for level in range(context.depth - 1, -1, -1):
-            nodes = level_at(context, tree, level)
-            below = level_at(context, tree, level - 1) if level else context.rows
-            stride = NODE if level else context.slot_bytes
-            for index in range(count):
-                node = paths[index]
-                if node >= 0:
-                    paths[index] = _step_down(context, dice, nodes + NODE * node, node, level)
-                    prefetch(below + stride * paths[index])
-                    prefetch(below + stride * paths[index] + PRIORITY)  # A row may straddle lines.
-                    if paths[index] < 0 and level < context.depth - 1:
-                        _mend(context, _first_slot(node, level))
+        for first in range(0, count, _GROUP):
+            for step in range(context.depth):
+                end, level = min(first + _GROUP, count), context.depth - 1 - step
+                state = random.advance(dice[0], step * count + first)
+                _descend(context, paths, first, end, level, state)
+        dice[0] = random.advance(dice[0], context.depth * count)
         for index in range(count):
             ids[start + index] = LOST
             if paths[index] >= 0:
@@ -206,10 +228,6 @@ def finish(
     for index in range(len(masses)):
         rarest = min(rarest, masses[index])
     for index in range(len(masses)):
-        ratio = rarest / masses[index]
-        if ratio > 1e-30:
-            weights[index] = np.float32(ratio) ** np.float32(beta)
-        else:  # Masses can be further apart than a float32 reaches.
-            weights[index] = ratio**beta
+        weights[index] = power(rarest / masses[index], beta)
     total = node_sum(sumtree.top_node(context, trees[SUM_TREE])) if trees[SUM_TREE] else 0
     return head - lowest, float32_from_bits(total)

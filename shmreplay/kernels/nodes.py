@@ -26,8 +26,9 @@ def _shuffle(builder: ir.IRBuilder, masses: ir.Value, lanes: list[int]) -> ir.Va
 
 
 def _prefix_sums(builder: ir.IRBuilder, masses: ir.Value) -> ir.Value:
+    """Each stretch adds the last sum of the one before: few values cross a register's halves."""
     for step in _STEPS:
-        lanes = [lane - step if lane >= step else FAN_OUT for lane in _LANES]
+        lanes = [(lane & -step) - 1 if lane & step else FAN_OUT for lane in _LANES]
         masses = builder.fadd(masses, _shuffle(builder, masses, lanes))
     return masses
 

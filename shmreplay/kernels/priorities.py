@@ -7,10 +7,17 @@ too late cannot land on the slot's next row.
 import numpy as np
 
 from shmreplay.kernels import atomics, ring, sumtree
-from shmreplay.kernels.jit import FLOATS, INT, INTS, inline, kernel
+from shmreplay.kernels.jit import FLOAT32S, FLOATS, INT, INTS, inline, kernel
 from shmreplay.kernels.layout import HIGHEST_TREE, MAX_SEEN, PRIORITY, SUM_TREE, WORD
 from shmreplay.kernels.nodes import node_max
-from shmreplay.kernels.raw import CHUNK, float32_bits, int64s, prefetch_to_write, quotient, scratch
+from shmreplay.kernels.raw import (
+    CHUNK,
+    float32_bits,
+    int64s,
+    prefetch_to_write,
+    quotient,
+    scratch,
+)
 from shmreplay.kernels.sumtree import ENTRY, LOW_HALF
 from shmreplay.kernels.tables import PADDING, Record, context_at
 
@@ -67,12 +74,18 @@ def _set_priority(context: Record, row: int, row_id: int, bits: int) -> bool:
     return False
 
 
-@kernel(INT, INTS, FLOATS)
-def update_priorities(address: int, ids: np.ndarray, priorities: np.ndarray) -> int:
-    """Return how many values were applied, or a `BAD_` code if none was because one is bad."""
+@kernel(INT, INTS, FLOAT32S, FLOATS)
+def update_priorities(
+    address: int, ids: np.ndarray, singles: np.ndarray, doubles: np.ndarray
+) -> int:
+    """Return how many values were applied, or a `BAD_` code if none was because one is bad.
+
+    The values are in one of the two arrays, and the other is empty.
+    """
     context = context_at(address, 0)
     lowest, head = ring.live_range(context)
-    if not all_valid(priorities, context.priority_limit):
+    limit = context.priority_limit
+    if not (all_valid(singles, limit) and all_valid(doubles, limit)):
         return BAD_PRIORITY
     for index in range(len(ids)):
         if not PADDING <= ids[index] < head:
@@ -89,7 +102,8 @@ def update_priorities(address: int, ids: np.ndarray, priorities: np.ndarray) -> 
             prefetch_to_write(leaves + ENTRY * slots[index])
         changed = 0
         for index in range(count):
-            row_id, bits = ids[start + index], bits_of(priorities[start + index])
+            place = start + index
+            row_id, bits = ids[place], bits_of(singles[place] if len(singles) else doubles[place])
             row = context.rows + slots[index] * context.slot_bytes
             if row_id >= lowest and _set_priority(context, row, row_id, bits):
                 highest = max(highest, bits)

@@ -9,13 +9,14 @@ from shmreplay.kernels.raw import I64
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 
 
-@primitive(INT, INT)
-def _advance(builder: ir.IRBuilder, state: ir.Value) -> ir.Value:
-    return builder.add(state, I64(_STEP))  # Wraps, which Numba's own addition need not.
+@primitive(INT, INT, INT)
+def advance(builder: ir.IRBuilder, state: ir.Value, draws: ir.Value) -> ir.Value:
+    """The state so many draws later. This wraps, which Numba's own arithmetic need not."""
+    return builder.add(state, builder.mul(draws, I64(_STEP)))
 
 
 @primitive(INT, INT, INT)
-def _scramble_below(builder: ir.IRBuilder, bits: ir.Value, bound: ir.Value) -> ir.Value:
+def scramble(builder: ir.IRBuilder, bits: ir.Value, bound: ir.Value) -> ir.Value:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(shift))), I64(factor))
     wide = ir.IntType(128)
@@ -25,10 +26,10 @@ def _scramble_below(builder: ir.IRBuilder, bits: ir.Value, bound: ir.Value) -> i
 
 @inline
 def below(dice: np.ndarray, bound: int) -> int:
-    dice[0] = _advance(dice[0])
-    return _scramble_below(dice[0], bound)
+    dice[0] = advance(dice[0], 1)
+    return scramble(dice[0], bound)
 
 
 @inline
 def hash_below(key: int, bound: int) -> int:
-    return _scramble_below(key, bound)
+    return scramble(key, bound)

@@ -23,6 +23,7 @@ from shmreplay.kernels.layout import (
     WORD,
 )
 from shmreplay.kernels.nodes import node_max, node_sum
+from shmreplay.kernels.power import power
 from shmreplay.kernels.raw import (
     CHUNK,
     Pointer,
@@ -44,12 +45,11 @@ SMALLEST_MASS = float(np.finfo(np.float32).smallest_normal)
 
 
 @inline
-def mass_of(context: Record, priority: float) -> float:
-    base = priority + context.eps
-    if base == 0:
-        return 0.0
-    power = np.float32(max(base, SMALLEST_MASS)) ** np.float32(context.alpha)
-    return max(float(power), SMALLEST_MASS)  # A positive priority must not underflow to never.
+def _mass_bits(bits: int, eps: float, alpha: float) -> int:
+    base = float32_from_bits(bits) + eps
+    # A positive priority must not underflow to never.
+    mass = max(power(max(base, SMALLEST_MASS), alpha), SMALLEST_MASS)
+    return float32_bits(mass) if (bits != _NOT_LIVE) & (base != 0) else 0
 
 
 @inline
@@ -78,14 +78,17 @@ def _priority_bits(context: Record, slot: int, lowest: int) -> int:
 
 
 @inline
-def _set_leaves(context: Record, slot: int, bits: int) -> None:
-    trees = int64s(context.trees)
-    mass = 0 if bits == _NOT_LIVE else float32_bits(mass_of(context, float32_from_bits(bits)))
-    atomics.store_entry(trees[SUM_TREE] + ENTRY * slot, mass)
-    if trees[RAREST_TREE]:
-        atomics.store_entry(trees[RAREST_TREE] + ENTRY * slot, REVERSED - mass if mass else 0)
-    if trees[HIGHEST_TREE]:
-        atomics.store_entry(trees[HIGHEST_TREE] + ENTRY * slot, max(bits, 0))
+def _set_leaves(context: Record, slots: Pointer, bits: Pointer, count: int) -> None:
+    trees, masses, eps, alpha = int64s(context.trees), scratch(), context.eps, context.alpha
+    for index in range(count):
+        masses[index] = _mass_bits(bits[index], eps, alpha)
+    for index in range(count):
+        leaf, mass = ENTRY * slots[index], masses[index]
+        atomics.store_entry(trees[SUM_TREE] + leaf, mass)
+        if trees[RAREST_TREE]:
+            atomics.store_entry(trees[RAREST_TREE] + leaf, REVERSED - mass if mass else 0)
+        if trees[HIGHEST_TREE]:
+            atomics.store_entry(trees[HIGHEST_TREE] + leaf, max(bits[index], 0))
 
 
 @inline
@@ -122,17 +125,16 @@ def refresh_trees(context: Record, slots: Pointer, count: int) -> int:
     lowest, _ = ring.live_range(context)
     for index in range(count):
         used[index] = _priority_bits(context, slots[index], lowest)
-        _set_leaves(context, slots[index], used[index])
     stale = True
     while stale:
+        _set_leaves(context, slots, used, count)
         atomics.fence_full()
         stale = False
         lowest, _ = ring.live_range(context)
         for index in range(count):
             bits = _priority_bits(context, slots[index], lowest)
-            if bits != used[index]:
-                used[index], stale = bits, True
-                _set_leaves(context, slots[index], bits)
+            stale |= bits != used[index]
+            used[index] = bits
 
     for level in range(context.depth - 1):
         count = _parents_of(slots, count, node_count(context, level))

@@ -18,7 +18,7 @@ from shmreplay.sampling.options import Keys, names_in
 from shmreplay.sampling.plan import plan_for
 from shmreplay.sampling.request import PLAIN, RETURNS, WINDOWS, Request
 from shmreplay.sampling.sampler import Sampler
-from shmreplay.sampling.selector import Selector
+from shmreplay.sampling.selector import Masses, Selector
 from shmreplay.sampling.sequences import Windows
 from shmreplay.sampling.transitions import Transitions
 from shmreplay.store import doubts
@@ -116,13 +116,18 @@ def sample_quickly(
         doubts.check_returns(sampler.store, n_step)
     sampler.admit()
 
-    selector = sampler.selector
-    slab, arrays = blueprint.take()
-    ids = np.empty(batch_size, INT64)
+    selector, slab, ids = sampler.selector, blueprint.idle_slab(), np.empty(batch_size, INT64)
     masses = selector.draw(sampler.dice, ids)
-    if gather.run(plan, slab, ids, NO_INTS, n_step, gamma):
-        drawing = Drawing(selector, sampler.dice, ids, np.arange(batch_size), True)
-        drawing.masses = masses
-        drawing.replace_lost(lambda places: gather.run(plan, slab, ids, places, n_step, gamma))
-    population, total = selector.finish(masses, arrays[blueprint.weights_index], beta)
-    return blueprint.batch(arrays, ids, (beta, population, masses, total))
+    if gather.run(plan, slab.address, ids, NO_INTS, n_step, gamma):
+        _replace_lost(sampler, ids, masses, (plan, slab.address), (n_step, gamma))
+    population, total = selector.finish(masses, slab.arrays[blueprint.weights_index], beta)
+    return blueprint.batch_in(slab, ids, (beta, population, masses, total))
+
+
+def _replace_lost(
+    sampler: Sampler, ids: np.ndarray, masses: Masses, into: tuple[int, int], how: tuple[int, float]
+) -> None:
+    """Apart from `sample_quickly`, all of whose calls a closure would make slower."""
+    drawing = Drawing(sampler.selector, sampler.dice, ids, np.arange(len(ids)), True)
+    drawing.masses = masses
+    drawing.replace_lost(lambda places: gather.run(*into, ids, places, *how))

@@ -67,7 +67,7 @@ class SlabBudget:
 class Slab:
     """Memory for one batch. Every view of it, and every tensor made from one, holds `memory`."""
 
-    __slots__ = ("address", "arrays", "idle_count", "memory")
+    __slots__ = ("address", "arrays", "idle_count", "memory", "named")
 
     def __init__(self, blueprint: "Blueprint", memory: np.ndarray) -> None:
         padding = -address_of(memory) % CACHE_LINE if len(memory) > blueprint.nbytes else 0
@@ -77,6 +77,7 @@ class Slab:
             np.ndarray(shape, dtype, memory, padding + offset)
             for shape, dtype, offset in blueprint.cuts
         ]
+        self.named = list(zip(blueprint.names, self.arrays, strict=False))
         self.idle_count = _ONE_HOLDER + len(self.arrays)
 
 
@@ -109,8 +110,9 @@ class Blueprint:
         self.later = {path: self._cut_field(schema.by_path[path]) for path in extras.future or ()}
         both = [*self.fields.items(), *self.later.items()]
         self.stacks_of_ids = [(path, index) for path, index in both if path in extras.frame_ids]
-        self._names = [path[0] for path in self.fields]
+        self.names = [path[0] for path in self.fields]
         self._is_flat = all(len(path) == 1 for path in self.fields)
+        self._is_simple = self._is_flat and kind == PLAIN and extras is NO_EXTRAS
         draws = shape[:1] if kind == WINDOWS else shape
         wanted: dict[str, tuple[tuple[int, ...], DTypeLike]] = {"weights": (draws, np.float32)}
         if kind == RETURNS:
@@ -139,26 +141,33 @@ class Blueprint:
         if allocate:
             slab = Slab(self, allocate(self.nbytes)[: self.nbytes])
             return slab.address, slab.arrays
-        for slab in self._slabs:
-            if getrefcount(slab.memory) == slab.idle_count:
-                break
-        else:
-            slab = Slab(self, np.empty(self.nbytes + CACHE_LINE, np.uint8))
-            fits = (
-                len(self._slabs) < _POOLED_SLABS and self._budget.nbytes + self.nbytes <= POOL_BYTES
-            )
-            if self._used and fits and CAN_REUSE:  # A call made only once keeps no memory.
-                self._slabs.append(slab)
-                self._budget.nbytes += self.nbytes
-            self._used = True
+        slab = self.idle_slab()
         return slab.address, [*map(_view, slab.arrays)]
 
+    def idle_slab(self) -> Slab:
+        """One that nobody holds, and that counts as idle until there is a new view of it."""
+        for slab in self._slabs:
+            if getrefcount(slab.memory) == slab.idle_count:
+                return slab
+        slab = Slab(self, np.empty(self.nbytes + CACHE_LINE, np.uint8))
+        fits = len(self._slabs) < _POOLED_SLABS and self._budget.nbytes + self.nbytes <= POOL_BYTES
+        if self._used and fits and CAN_REUSE:  # A call made only once keeps no memory.
+            self._slabs.append(slab)
+            self._budget.nbytes += self.nbytes
+        self._used = True
+        return slab
+
+    def batch_in(self, slab: Slab, ids: np.ndarray, odds: Any) -> Batch:
+        """`batch` of new views of a slab, by the quickest way."""
+        if self._is_simple:
+            fields = {name: array.view() for name, array in slab.named}
+            return Batch(fields, ids, odds, slab.arrays[-1].view())
+        return self.batch([*map(_view, slab.arrays)], ids, odds)
+
     def batch(self, arrays: list[np.ndarray], ids: np.ndarray, odds: Any = None) -> Batch:
-        fields = dict(zip(self._names, arrays)) if self._is_flat else nest(zip(self.fields, arrays))  # noqa: B905
-        if self.kind == PLAIN and self.extras is NO_EXTRAS:
-            return Batch(fields, ids, odds, arrays[-1])
-        if self.kind == RETURNS and self.extras is NO_EXTRAS:
-            return Batch(fields, ids, odds, *arrays[-3:])
+        fields = dict(zip(self.names, arrays)) if self._is_flat else nest(zip(self.fields, arrays))  # noqa: B905
+        if self.kind != WINDOWS and self.extras is NO_EXTRAS:
+            return Batch(fields, ids, odds, *arrays[self.weights_index :])
         attributes = {name: arrays[index] for name, index in self.attributes.items()}
         if self.extras.future is not None:
             attributes["future"] = nest((path, arrays[index]) for path, index in self.later.items())

@@ -11,9 +11,10 @@ from shmreplay.kernels.tables import PADDING
 from shmreplay.schema import values
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
-from shmreplay.support.arrays import FLOAT64, INT64, squeezed
+from shmreplay.support.arrays import FLOAT64, INT64, NO_FLOATS, squeezed
 
 _FLOAT32 = np.dtype(np.float32)
+_NO_SINGLES = np.empty(0, _FLOAT32)
 
 
 def update(context: KernelContext, ids: Any, priorities: Any) -> int:
@@ -23,16 +24,17 @@ def update(context: KernelContext, ids: Any, priorities: Any) -> int:
     if type(ids) is not ndarray or ids.dtype is not INT64:
         ids = values.as_ids("ids", ids)
     if type(priorities) is ndarray and priorities.dtype is _FLOAT32:  # A TD error, nearly always.
-        priorities = priorities.astype(FLOAT64)
+        singles, doubles = priorities.ravel(), NO_FLOATS
     else:
         priorities = values.as_priorities("priorities", priorities)
+        singles, doubles = _NO_SINGLES, priorities.ravel()
     if ids.shape != priorities.shape:
         check_shapes(ids, priorities)
-    applied = kernels.update_priorities.run(context.address, ids.ravel(), priorities.ravel())
+    applied = kernels.update_priorities.run(context.address, ids.ravel(), singles, doubles)
     if applied >= 0:
         return applied
     if applied == kernels.BAD_PRIORITY:
-        raise values.bad_priority(priorities, settings.priority_limit)
+        raise values.bad_priority(priorities.astype(FLOAT64), settings.priority_limit)
     raise never_issued(context, ids)
 
 
