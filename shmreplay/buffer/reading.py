@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from shmreplay.batch import Batch
 from shmreplay.buffer.threads import ThreadStates
-from shmreplay.sampling import batches, request, rows
+from shmreplay.sampling import batches, quick, request, rows
 from shmreplay.sampling.destination import pending
-from shmreplay.sampling.options import Future, Hindsight
+from shmreplay.sampling.options import Future, Hindsight, names_in
 from shmreplay.schema import values
 
 _pending_destination = pending.get
@@ -68,7 +68,7 @@ class Reading:
         sampler = samplers.pop()
         try:
             if replace and latest is seed is future is hindsight is _pending_destination() is None:
-                return batches.sample_quickly(sampler, batch_size, beta, n_step, gamma, keys)
+                return quick.rows(sampler, batch_size, beta, n_step, gamma, keys)
             options = beta, n_step, gamma, replace, latest, keys, seed, future, hindsight
             return batches.sample_from(
                 sampler, request.for_rows((request.size(batch_size),), *options)
@@ -123,9 +123,20 @@ class Reading:
             >>> buffer.sample_sequences(1, 3, pad=False)["x"].tolist()
             [[1.0, 2.0, 3.0]]
         """
-        options = burn_in, by, cross_episodes, beta, replace, latest, keys, seed, pad
-        with self._threads.sampler() as sampler:
+        keys, samplers = None if keys is None else names_in(keys), self._threads.idle_samplers()
+        sampler = samplers.pop()
+        try:
+            is_usual = by == "step" and replace is pad is True
+            if is_usual and latest is seed is _pending_destination() is None:
+                batch = quick.windows(
+                    sampler, batch_size, length, burn_in, cross_episodes, beta, keys
+                )
+                if batch is not None:
+                    return batch
+            options = burn_in, by, cross_episodes, beta, replace, latest, keys, seed, pad
             return batches.sample_from(sampler, request.for_windows(batch_size, length, *options))
+        finally:
+            samplers.append(sampler)
 
     def sample_starts(
         self, batch_size: int | None = None, *, keys: Iterable[str] | None = None

@@ -11,7 +11,6 @@ from shmreplay.kernels.copying.columns import copy_column
 from shmreplay.kernels.frames import operations
 from shmreplay.kernels.jit import FLOAT, INT, INTS, inline, kernel, routine
 from shmreplay.kernels.raw import (
-    CHUNK,
     address_of_words,
     int64s,
     prefetch_bytes,
@@ -20,8 +19,6 @@ from shmreplay.kernels.raw import (
 )
 from shmreplay.kernels.returns import call_pass
 from shmreplay.kernels.tables import LOST, PADDING, Record, context_at, output_at, plan_at, ring_at
-
-_CHUNK_BYTES = 1 << 19  # Keeps short the time in which a large row can be overwritten.
 
 
 @routine
@@ -63,7 +60,7 @@ def gather(
     plan.places, plan.rows = address_of_words(places), address_of_words(rows)
     plan.last_rows, plan.last_ids = address_of_words(last_rows), address_of_words(last_ids)
     total = len(chosen) if len(chosen) else len(ids)
-    chunk = max(1, min(CHUNK, _CHUNK_BYTES // context.value_bytes))
+    chunk, look_ahead = plan.chunk, plan.look_ahead
     lowest, _ = ring.live_range(context)
     view = ring.view_from(context, lowest)
     slot_bytes = context.slot_bytes
@@ -75,7 +72,8 @@ def gather(
             row_id = ids[place]
             if row_id >= lowest:
                 row = ring.row_in(view, row_id)
-                prefetch_bytes(row, slot_bytes)
+                upcoming = ids[min(place + look_ahead, len(ids) - 1)]
+                prefetch_bytes(ring.row_in(view, upcoming) if look_ahead else row, slot_bytes)
                 places[count], rows[count], last_ids[count] = place, row, row_id
                 count += 1
             elif row_id == PADDING:

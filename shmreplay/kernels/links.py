@@ -141,29 +141,30 @@ def aim_within_episodes(
             prefetch(ring.row_of(context, ids[index]))
 
 
-@kernel(INT, INTS, INTS, INTS, INT, INT, INT, INT)
+@kernel(INT, INTS, INTS, INTS, INT, INT, INT, INT, INT)
 def trace_windows(
     address: int,
     anchors: np.ndarray,
     windows: np.ndarray,
     ids: np.ndarray,
+    mask: int,
     firsts: int,
     burn_in: int,
     width: int,
     cross_episodes: int,
 ) -> None:
-    """Fill in the `ids` and `firsts` of the given windows, each `width` wide, around its anchor.
+    """Fill in `ids`, `mask` and `firsts` for the given windows, `width` wide around their anchors.
 
     Only the gather that follows shows whether the links that were read belonged to these rows.
     """
     context = context_at(address, 0)
     lowest, _ = ring.live_range(context)
     view = ring.view_from(context, lowest)
-    is_first = uint8s(firsts)
+    is_real, is_first = uint8s(mask), uint8s(firsts)
     for index in range(len(windows)):
         window = windows[index]
         for cell in range(window * width, (window + 1) * width):
-            ids[cell], is_first[cell] = PADDING, 0
+            ids[cell], is_real[cell], is_first[cell] = PADDING, 0, 0
         ids[window * width + burn_in] = anchors[window]
         prefetch(ring.row_in(view, anchors[window]))
     for hop in range(width + 1):
@@ -179,7 +180,7 @@ def trace_windows(
                 ids[cell] = PADDING if column < burn_in else LOST
                 continue
             previous, first = link_back(row, row_id)
-            is_first[cell] = first
+            is_real[cell], is_first[cell] = 1, first
             neighbour, boundary = follow_link(row, row_id) if forwards else (previous, first)
             step = 1 if forwards else -1
             if 0 <= column + step < width and (cross_episodes or not boundary):

@@ -157,6 +157,8 @@ PLAN, PLAN_RECORD, plan_at = table(
     "output_count",
     "column_count",  # So many outputs come first and are no stacks. Stacks follow,
     "fixed_count",  # up to here, and the rest are mutable.
+    "chunk",  # How many rows go through the loops together,
+    "look_ahead",  # and how far ahead of those it prefetches.
     "reward",
     "reward_itemsize",
     "discount",

@@ -1,29 +1,22 @@
 """A random batch: draw ids from each buffer, fetch them until all are whole, and weigh them."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from shmreplay.batch import Batch
-from shmreplay.kernels.gather import gather
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.kernels.tables import LOST
-from shmreplay.sampling import request
 from shmreplay.sampling.destination import ANYWHERE, Destination, claim
 from shmreplay.sampling.dice import Dice
 from shmreplay.sampling.drawing import Drawing
 from shmreplay.sampling.gathering import Gathering, Part
-from shmreplay.sampling.options import Keys, names_in
-from shmreplay.sampling.plan import plan_for
-from shmreplay.sampling.request import PLAIN, RETURNS, WINDOWS, Request
+from shmreplay.sampling.request import WINDOWS, Request
 from shmreplay.sampling.sampler import Sampler
-from shmreplay.sampling.selector import Masses, Selector
+from shmreplay.sampling.selector import Selector
 from shmreplay.sampling.sequences import Windows
 from shmreplay.sampling.transitions import Transitions
-from shmreplay.store import doubts
-from shmreplay.support import checks
-from shmreplay.support.arrays import INT64, NO_INTS
 
 
 class Filler(Protocol):
@@ -92,42 +85,3 @@ def _subject(part: Part) -> str:
     if part.source is None:
         return "the buffer"
     return f"buffer {part.source} of the Mix, {part.sampler.store.block.name!r},"
-
-
-def sample_quickly(
-    sampler: Sampler, batch_size: Any, beta: Any, n_step: Any, gamma: Any, keys: Keys
-) -> Batch:
-    """`sample_from` for the commonest draw, which is short enough for each Python call to show."""
-    if type(beta) is not float or not 0 <= beta <= 1:
-        beta = checks.number("beta", beta, 0, 1)
-    if gamma is None and n_step == 1:
-        kind, n_step, gamma = PLAIN, 1, 1.0
-    else:
-        kind, n_step, gamma = request.returns(n_step, gamma)
-    if type(batch_size) is not int:
-        batch_size = request.size(batch_size)
-    form = batch_size, kind, keys if keys is None else names_in(keys)
-    try:
-        blueprint, plan = sampler.shortcuts[form]
-    except KeyError:
-        blueprint = sampler.blueprint((request.size(batch_size),), form[2], kind)
-        blueprint, plan = sampler.shortcuts[form] = blueprint, plan_for(blueprint, sampler.context)
-    if kind == RETURNS:
-        doubts.check_returns(sampler.store, n_step)
-    sampler.admit()
-
-    selector, slab, ids = sampler.selector, blueprint.idle_slab(), np.empty(batch_size, INT64)
-    masses = selector.draw(sampler.dice, ids)
-    if gather.run(plan, slab.address, ids, NO_INTS, n_step, gamma):
-        _replace_lost(sampler, ids, masses, (plan, slab.address), (n_step, gamma))
-    population, total = selector.finish(masses, slab.arrays[blueprint.weights_index], beta)
-    return blueprint.batch_in(slab, ids, (beta, population, masses, total))
-
-
-def _replace_lost(
-    sampler: Sampler, ids: np.ndarray, masses: Masses, into: tuple[int, int], how: tuple[int, float]
-) -> None:
-    """Apart from `sample_quickly`, all of whose calls a closure would make slower."""
-    drawing = Drawing(sampler.selector, sampler.dice, ids, np.arange(len(ids)), True)
-    drawing.masses = masses
-    drawing.replace_lost(lambda places: gather.run(*into, ids, places, *how))

@@ -134,6 +134,9 @@ class Blueprint:
                 f"{free / 2**20:,.0f} MiB are free. Ask for fewer rows, or for fewer keys=."
             )
 
+    def offset_of(self, attribute: str) -> int:
+        return self.cuts[self.attributes[attribute]].offset
+
     def take(
         self, allocate: Callable[[int], np.ndarray] | None = None
     ) -> tuple[int, list[np.ndarray]]:
@@ -168,6 +171,8 @@ class Blueprint:
         fields = dict(zip(self.names, arrays)) if self._is_flat else nest(zip(self.fields, arrays))  # noqa: B905
         if self.kind != WINDOWS and self.extras is NO_EXTRAS:
             return Batch(fields, ids, odds, *arrays[self.weights_index :])
+        if self.extras is NO_EXTRAS:
+            return Batch(fields, ids, odds, arrays[-3], None, None, arrays[-2], arrays[-1])
         attributes = {name: arrays[index] for name, index in self.attributes.items()}
         if self.extras.future is not None:
             attributes["future"] = nest((path, arrays[index]) for path, index in self.later.items())

@@ -9,12 +9,15 @@ from shmreplay.kernels.layout import stored_bytes
 from shmreplay.kernels.raw import CHUNK
 from shmreplay.kernels.tables import fill
 from shmreplay.sampling.blueprint import Blueprint
-from shmreplay.sampling.request import RETURNS
+from shmreplay.sampling.request import RETURNS, WINDOWS
 from shmreplay.schema.leaves import Schema
 from shmreplay.store.context import KernelContext
 from shmreplay.support.arrays import address_of, squeezed
 
 _CACHED_BYTES = 8 << 20  # A larger batch would not stay in the cache until it is read.
+_CHUNK_BYTES = 1 << 19  # Keeps short the time in which a large row can be overwritten.
+# A window's rows are evenly spaced, so many would compete for the same few sets of the cache.
+_WINDOW_CHUNK = 8
 
 
 def plan_for(blueprint: Blueprint, context: KernelContext, later: bool = False) -> int:
@@ -70,6 +73,11 @@ class _Plan:
         outputs["warms"][twins] = outputs["offset"][twins - 1]
         self._set(outputs=address_of(outputs), output_count=len(outputs))
         self._set(column_count=len(columns), fixed_count=len(columns) + len(stacks))
+        chunk = max(1, min(CHUNK, _CHUNK_BYTES // schema.value_bytes))
+        if blueprint.kind == WINDOWS and not stacks:
+            chunk = min(chunk, _WINDOW_CHUNK)
+            self._set(look_ahead=2 * chunk)
+        self._set(chunk=chunk)
         if changing or self._record["step_rewards"][0]:
             self._set(copy_mutable=returns.copy_mutable.address)
 

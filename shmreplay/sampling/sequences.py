@@ -72,7 +72,6 @@ class Windows:
         return lost
 
     def batch(self, odds: tuple[object, ...] | None) -> Batch:
-        np.greater_equal(self._ids, 0, out=self.gathering.attribute("mask"))
         return self._blueprint.batch(self.gathering.arrays, self._ids, odds)
 
     def _blueprint_for(self, length: int) -> Blueprint:
@@ -101,9 +100,9 @@ class Windows:
             self._ids = np.empty(blueprint.shape, np.int64)
             self.gathering = Gathering(blueprint, self._destination)
         (count, width), ids = blueprint.shape, self._ids.ravel()
-        firsts = self.gathering.slab + blueprint.cuts[blueprint.attributes["first"]].offset
+        marks = [self.gathering.slab + blueprint.offset_of(name) for name in ("mask", "first")]
         shape = request.burn_in, width, int(request.cross_episodes)
-        trace_windows.run(sampler.context.address, self._anchors, places, ids, firsts, *shape)
+        trace_windows.run(sampler.context.address, self._anchors, places, ids, *marks, *shape)
         if not request.pad:
             # A window's first steps may have gone since it was drawn, or a link is not yet set.
             self._ids[places[(self._ids[places] == PADDING).any(axis=1)]] = LOST
