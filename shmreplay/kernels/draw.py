@@ -29,7 +29,7 @@ from shmreplay.kernels.raw import (
 from shmreplay.kernels.sumtree import ENTRY, NODE, REVERSED, level_at, node_count
 from shmreplay.kernels.tables import LOST, Record, context_at
 
-_GROUP = 16
+_GROUP = 32  # Paths that descend together; half as many in a draw that is no larger.
 SPARE_DESCENTS = 64  # How many dead ends a draw without replacement has room for.
 
 
@@ -87,7 +87,9 @@ def _first_slot(index: int, level: int) -> int:
 
 
 @inline
-def _descend(context: Record, paths: Pointer, first: int, end: int, level: int, state: int) -> None:
+def _descend(
+    context: Record, paths: Pointer, first: int, end: int, group: int, level: int, state: int
+) -> None:
     """Take some paths down one level. `state` is that of the dice before the first."""
     tree, rows, slot_bytes = int64s(context.trees)[SUM_TREE], context.rows, context.slot_bytes
     nodes, last = level_at(context, tree, level), _entries(context, level) - 1
@@ -95,7 +97,7 @@ def _descend(context: Record, paths: Pointer, first: int, end: int, level: int, 
     line = rows + min(CACHE_LINE * (context.depth - level), slot_bytes - 1)
     for index in range(first, end):
         if first:  # The rows of the group before come in, line by line, while this one computes.
-            prefetch(line + slot_bytes * paths[index - _GROUP])
+            prefetch(line + slot_bytes * paths[index - group])
         node, state = paths[index], random.advance(state, 1)
         child = pick_child(nodes + NODE * max(node, 0), random.scramble(state, RESOLUTION))
         if (node | child) >= 0:
@@ -117,11 +119,12 @@ def draw_proportional(address: int, dice: np.ndarray, ids: np.ndarray, masses: n
         count = min(CHUNK, len(ids) - start)
         for index in range(count):
             paths[index] = 0
-        for first in range(0, count, _GROUP):
+        group = _GROUP if count > _GROUP else _GROUP // 2
+        for first in range(0, count, group):
             for step in range(context.depth):
-                end, level = min(first + _GROUP, count), context.depth - 1 - step
+                end, level = min(first + group, count), context.depth - 1 - step
                 state = random.advance(dice[0], step * count + first)
-                _descend(context, paths, first, end, level, state)
+                _descend(context, paths, first, end, group, level, state)
         dice[0] = random.advance(dice[0], context.depth * count)
         for index in range(count):
             ids[start + index] = LOST
