@@ -1,6 +1,5 @@
 """`Mix`: several buffers in one batch."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,16 +11,18 @@ from shmreplay.buffer.replay_buffer import ReplayBuffer
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.kernels.tables import PADDING
-from shmreplay.sampling import batches, request
-from shmreplay.sampling.destination import Destination, claim
+from shmreplay.sampling import batches, quick, request
+from shmreplay.sampling.arrangement import Arrangement, arrange
+from shmreplay.sampling.destination import ANYWHERE, Destination, claim
 from shmreplay.sampling.gathering import Part
 from shmreplay.sampling.options import Future, Hindsight
-from shmreplay.sampling.request import Request
+from shmreplay.sampling.request import WINDOWS, Request
+from shmreplay.sampling.sampler import Sampler
 from shmreplay.schema import values
 from shmreplay.schema.values import Value
 from shmreplay.store import pacing
 from shmreplay.support import checks
-from shmreplay.support.arrays import evenly, to_array
+from shmreplay.support.arrays import to_array
 from shmreplay.writing import priorities as row_priorities
 from shmreplay.writing import updates
 
@@ -231,31 +232,29 @@ class Mix:
         self._check_fields(wanted.keys, "keys=")
         if wanted.future:
             self._check_fields(wanted.future.keys, "Future(keys=)")  # type: ignore[arg-type]
-        shares, parts, loans = self._shares, [], []
+        shares, samplers, lenders = self._shares, [], []
+        arrangement = arrange(shares, wanted.shape[0])
         try:
-            for number, places in enumerate(_places(shares, wanted.shape[0])):
-                buffer = self._buffers[number]
-                if len(places):
-                    idle = buffer._threads.idle_samplers()
-                    loans.append((idle, sampler := idle.pop()))
-                    dice = batches.dice_for(sampler, wanted, number, into)
-                    parts.append(Part(sampler, places, dice, number))
+            for number, buffer in enumerate(self._buffers):
+                if number in arrangement.places:
+                    lenders.append(buffer._threads.idle_samplers())
+                    samplers.append(lenders[-1].pop())
                 elif shares[number] and not len(buffer):
                     raise EmptyError(f"buffer {number} of the Mix, {buffer.name!r}, has no rows")
             if self._is_paced:
-                self._wait_for_rows(parts)
-            return batches.sample(parts, wanted, into)
+                self._wait_for_rows(samplers)
+            return _sample(samplers, arrangement, wanted, into)
         except EmptyError:
             for buffer in self._buffers:  # The loop that has the missing rows may wait at any.
                 pacing.feed_starved_draw(buffer._threads.store(), 1)
             raise
         finally:
-            for idle, sampler in loans:
+            for idle, sampler in zip(lenders, samplers):  # noqa: B905
                 idle.append(sampler)
 
-    def _wait_for_rows(self, parts: list[Part]) -> None:
+    def _wait_for_rows(self, samplers: list[Sampler]) -> None:
         stores = [buffer._threads.store() for buffer in self._buffers]
-        for store in (part.sampler.store for part in parts):
+        for store in (sampler.store for sampler in samplers):
             if limit := store.settings.rate_limit:
                 pacing.admit_mixed_draw(store, limit, [x for x in stores if x is not store])
 
@@ -272,14 +271,16 @@ class Mix:
             self._matching.add(keys)
 
 
-@functools.lru_cache(16)
-def _places(shares: tuple[float, ...], size: int) -> list[np.ndarray]:
-    """Each buffer's positions in a batch."""
-    exact = np.round(np.multiply(shares, size), 9)
-    counts = exact.astype(np.int64)
-    counts[np.argsort(counts - exact, kind="stable")[: size - counts.sum()]] += 1
-    free, places = np.arange(size), {}
-    for number in np.argsort(-counts, kind="stable"):  # Each spreads over what the larger left.
-        taken = evenly(counts[number], len(free))
-        places[number], free = free[taken], np.delete(free, taken)
-    return [places[number] for number in range(len(counts))]
+def _sample(
+    samplers: list[Sampler], arrangement: Arrangement, wanted: Request, into: Destination
+) -> Batch:
+    is_usual = into is ANYWHERE and wanted.kind != WINDOWS and wanted.replace
+    if is_usual and wanted.latest is wanted.seed is wanted.future is wanted.hindsight is None:
+        batch = quick.mixed_rows(samplers, arrangement, wanted)
+        if batch is not None:
+            return batch
+    parts = [
+        Part(sampler, places, batches.dice_for(sampler, wanted, number, into), number)
+        for sampler, (number, places) in zip(samplers, arrangement.places.items(), strict=True)
+    ]
+    return batches.sample(parts, wanted, into)

@@ -16,6 +16,7 @@ from typing import IO, cast
 
 import numpy as np
 
+from shmreplay.checkpoint import crc
 from shmreplay.errors import FormatError
 from shmreplay.memory import files
 from shmreplay.memory.system import OpenFile, open_file, require_linux
@@ -36,6 +37,7 @@ class _ChecksummedFile:
     def __init__(self, file: OpenFile) -> None:
         self._file = file
         self.nbytes = self.checksum = 0
+        self.leaves_out = False  # Whether the caller adds the sum of what is now written.
 
     def write(self, data: bytes) -> int:
         rest = memoryview(data)
@@ -43,9 +45,12 @@ class _ChecksummedFile:
         with contextlib.suppress(ValueError):
             while rest:
                 rest = rest[os.write(self._file.fileno(), rest) :]
-            if len(data) > _READ_BYTES:  # The disk works while we sum, and fetch the next member.
+            if len(data) > _READ_BYTES:  # The disk works while we fetch and sum the next member.
                 files.start_writing(self._file)
-        self.checksum = zlib.crc32(data, self.checksum)
+        if self.leaves_out:
+            self.checksum = crc.carried(self.checksum, len(data))
+        else:
+            self.checksum = zlib.crc32(data, self.checksum)
         self.nbytes += len(data)
         return len(data)
 
@@ -86,9 +91,13 @@ class Draft:
         describe = np.lib.format.write_array_header_1_0
         if array.dtype.names:  # The later header has room for many fields.
             describe = np.lib.format.write_array_header_2_0
+        summed = self._summed
         with self._zip.open(f"{name}.npy", "w", force_zip64=True) as member:
+            summed.leaves_out = True  # The zip sums each member, and once is enough.
             describe(member, np.lib.format.header_data_from_array_1_0(array))
             member.write(array.view(np.uint8).data)
+            summed.leaves_out, end = False, summed.nbytes
+        summed.checksum ^= crc.carried(self._zip.getinfo(f"{name}.npy").CRC, summed.nbytes - end)
 
     def finish(self, path: str, keep_as: str | None) -> None:
         self._zip.close()

@@ -14,6 +14,7 @@ from shmreplay.kernels.raw import (
     copy_bytes,
     int64s,
     memcpy,
+    prefetch,
     prefetch_bytes,
     scratch,
     uint8s,
@@ -91,6 +92,7 @@ def find_segments(
         if recent[place] == frame_id:  # Rows share most of their frames.
             continue
         recent[place] = frame_id
+        prefetch(segments.find(heap, ids[min(index + CHUNK, len(ids) - 1)])[1])
         segment, packed, _ = segments.find(heap, frame_id)
         key_id = atomics.load_relaxed(packed) if segment else LOST
         if not segment or not ring.still_holds(segment, frame_id >> heap.offset_bits):

@@ -1,4 +1,4 @@
-"""`batches.sample_from` for the commonest draws, which are short enough for each call to show."""
+"""`batches.sample` for the commonest draws, which are short enough for each call to show."""
 
 from typing import Any
 
@@ -8,15 +8,19 @@ from shmreplay.batch import Batch
 from shmreplay.kernels.gather import gather
 from shmreplay.kernels.links import trace_windows
 from shmreplay.sampling import request
+from shmreplay.sampling.arrangement import Arrangement
+from shmreplay.sampling.blueprint import Extras
 from shmreplay.sampling.drawing import Drawing
 from shmreplay.sampling.options import Keys, names_in
 from shmreplay.sampling.plan import plan_for
-from shmreplay.sampling.request import PLAIN, RETURNS, WINDOWS
+from shmreplay.sampling.request import PLAIN, RETURNS, WINDOWS, Request
 from shmreplay.sampling.sampler import Sampler
 from shmreplay.sampling.selector import Masses
 from shmreplay.store import doubts
 from shmreplay.support import checks
 from shmreplay.support.arrays import INT64, NO_INTS
+
+_WITH_SOURCE = Extras(source=True)
 
 
 def rows(
@@ -55,6 +59,31 @@ def _replace_lost(
     drawing = Drawing(sampler.selector, sampler.dice, ids, np.arange(len(ids)), True)
     drawing.masses = masses
     drawing.replace_lost(lambda places: gather.run(*into, ids, places, *how))
+
+
+def mixed_rows(samplers: list[Sampler], arrangement: Arrangement, wanted: Request) -> Batch | None:
+    """With a sampler for each buffer that has places. `None` if a row was not whole."""
+    blueprint = samplers[0].blueprint(wanted.shape, wanted.keys, wanted.kind, _WITH_SOURCE)
+    plans = [plan_for(blueprint, sampler.context) for sampler in samplers]
+    for sampler in samplers:
+        if wanted.kind == RETURNS:
+            doubts.check_returns(sampler.store, wanted.n_step)
+        sampler.admit()
+
+    slab, arrays = blueprint.take()
+    ids, draws = np.zeros(wanted.shape, INT64), []
+    for sampler, plan, places in zip(samplers, plans, arrangement.places.values()):  # noqa: B905
+        drawn = np.empty(len(places), INT64)
+        draws.append((sampler.selector, places, sampler.selector.draw(sampler.dice, drawn)))
+        ids[places] = drawn
+        if gather.run(plan, slab, ids, places, wanted.n_step, wanted.gamma):
+            return None
+    for selector, places, masses in draws:
+        weights = np.empty(len(places), np.float32)
+        selector.finish(masses, weights, wanted.beta)
+        arrays[blueprint.weights_index][places] = weights
+    arrays[blueprint.attributes["source"]][:] = arrangement.sources
+    return blueprint.batch(arrays, ids + arrangement.tags)
 
 
 def windows(

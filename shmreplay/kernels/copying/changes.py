@@ -17,6 +17,7 @@ CHANGE_BYTES = 5
 
 _LANES = BLOCK // 4
 _LONGEST_GAP = 255
+_RUN_START = 32  # Most runs are shorter, and take one store.
 _WORDS = ir.VectorType(I32, _LANES)
 
 
@@ -47,13 +48,22 @@ def _lowest_bit(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return builder.cttz(bits, ir.IntType(1)(1))
 
 
+def _spread(builder: ir.IRBuilder, target: ir.Value, word: ir.Value, picks: list[int]) -> None:
+    """Store the bytes of a word that `picks` names."""
+    loaded = builder.load(pointer(builder, word, ir.VectorType(I8, 4)), align=1)
+    mask = ir.Constant(ir.VectorType(I32, len(picks)), picks)
+    spread = builder.shuffle_vector(loaded, loaded, mask)
+    builder.store(spread, pointer(builder, target, spread.type), align=1)
+
+
 @primitive(VOID, INT, INT)
-def _fill(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
-    """Repeat the byte at `source` over `SLACK` bytes."""
-    kind = ir.VectorType(I8, SLACK)
-    first = builder.insert_element(kind(None), builder.load(pointer(builder, source, I8)), I32(0))
-    repeated = builder.shuffle_vector(first, first, ir.VectorType(I32, SLACK)(None))
-    builder.store(repeated, pointer(builder, target, kind), align=1)
+def _start_run(builder: ir.IRBuilder, target: ir.Value, word: ir.Value) -> None:
+    _spread(builder, target, word, [min(byte, 3) for byte in range(_RUN_START)])
+
+
+@primitive(VOID, INT, INT)
+def _continue_run(builder: ir.IRBuilder, target: ir.Value, word: ir.Value) -> None:
+    _spread(builder, target, word, [3] * SLACK)
 
 
 @inline
@@ -98,13 +108,13 @@ def apply_patch(frame: int, nbytes: int, changes: int, count: int) -> None:
 
 @routine
 def apply_runs(frame: int, nbytes: int, changes: int, count: int) -> None:
-    skipped, place, end = uint8s(changes + 4 * count), frame, frame + nbytes - 4
+    """Each run is written too long, and the next one overwrites the excess."""
+    skipped, place, end = uint8s(changes + 4 * count), frame, frame + nbytes
     for index in range(count):
-        following = place + 4 + 4 * (skipped[index + 1] & 0xFF) if index + 1 < count else end + 4
-        following = min(following, end + 4)
-        int32s(place)[0] = int32s(changes)[index]
-        last_byte = changes + 4 * index + 3
-        _fill(place + 4, last_byte)
-        for more in range(place + 4 + SLACK, following, SLACK):
-            _fill(more, last_byte)
-        place = min(following, end)
+        length = 4 + 4 * (skipped[index + 1] & 0xFF) if index + 1 < count else nbytes
+        word, start = changes + 4 * index, min(place, end)
+        _start_run(start, word)
+        if length > _RUN_START:
+            for more in range(start + _RUN_START, min(start + length, end), SLACK):
+                _continue_run(more, word)
+        place += length
