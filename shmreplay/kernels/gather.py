@@ -66,7 +66,7 @@ def gather(
     slot_bytes = context.slot_bytes
     lost = 0
     for start in range(0, total, chunk):
-        count = 0
+        count = np.int64(0)
         for position in range(start, min(start + chunk, total)):
             place = chosen[position] if len(chosen) else position
             row_id = ids[place]

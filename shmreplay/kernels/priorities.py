@@ -92,7 +92,7 @@ def update_priorities(
             return BAD_ID
     leaves = int64s(context.trees)[SUM_TREE]
     slots = scratch()
-    applied = highest = 0
+    applied, highest = 0, np.int64(0)
     ring.enter(context)
     for start in range(0, len(ids), CHUNK):
         count = min(CHUNK, len(ids) - start)
@@ -100,7 +100,7 @@ def update_priorities(
             slots[index] = ring.slot_of(context, ids[start + index])
             prefetch_to_write(context.rows + slots[index] * context.slot_bytes + PRIORITY)
             prefetch_to_write(leaves + ENTRY * slots[index])
-        changed = 0
+        changed = np.int64(0)
         for index in range(count):
             place = start + index
             row_id, bits = ids[place], bits_of(singles[place] if len(singles) else doubles[place])
@@ -111,6 +111,6 @@ def update_priorities(
                 changed += 1
         note_highest(context, highest)
         sumtree.refresh(context, slots, changed)
-        applied += changed
+        applied += int(changed)
     ring.leave(context)
     return applied

@@ -102,7 +102,8 @@ def _write(
 ) -> Progress:
     default = priorities.default_bits(context) if context.prioritized else 0
     slots = scratch()
-    touched = refused = highest = added = episodes = breaks = 0
+    touched = np.int64(0)
+    refused = highest = added = episodes = breaks = 0
     outcome, held = NO_FREE_SLOT, ring.first_held(context) if next_id < end_id else 0
     while index < len(ids) and refused <= context.capacity + IDS_AT_ONCE:
         address = streams + stream_bytes * (lanes[index] if len(lanes) else index)
@@ -114,7 +115,7 @@ def _write(
         # A signal handler may have added to the stream while this call was stopped.
         if next_id == end_id or (stream.started and next_id < stream.last):
             sumtree.refresh(context, slots, touched)
-            touched, wanted = 0, 1
+            touched, wanted = np.int64(0), np.int64(1)
             for later in range(
                 index + 1, min(len(ids), index + min(IDS_AT_ONCE, context.capacity))
             ):
