@@ -1,25 +1,39 @@
-"""Pickles that release 0.1.0 made open with everything in them."""
+"""Pickles that each release made open with everything in them."""
 
 import pickle
 import secrets
+import warnings
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.saved_buffers import CAPACITY, FIELDS, OPTIONS, assert_same, flat, play
+from support.goal_envs import walks
+from support.saved_buffers import CAPACITY, FIELDS, FIELDS_V2, OPTIONS, assert_same, flat, play
 
 import shmreplay as sr
 
-PICKLES = zipfile.Path(Path(__file__).parent / "fixtures" / "pickles-0.1.0.zip")
+FIXTURES = Path(__file__).parent / "fixtures"
 PICKLED_NAME = b"name-of-sixteen1"
 
 pytestmark = pytest.mark.filterwarnings("error")
+SINCE_0_2 = pytest.mark.parametrize("release", ["0.2.0"])
 
 
-def released(what, name=None):
-    data = (PICKLES / f"{what}.pkl").read_bytes()
-    return pickle.loads(data.replace(PICKLED_NAME, name.encode()) if name else data)
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def released(release):
+    def load(what, name=None):
+        data = zipfile.Path(FIXTURES / f"pickles-{release}.zip", f"{what}.pkl").read_bytes()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the buffer that was pickled as")  # It is long gone.
+            return pickle.loads(data.replace(PICKLED_NAME, name.encode()) if name else data)
+
+    return load
 
 
 @pytest.fixture
@@ -27,7 +41,7 @@ def played(make_buffer):
     return play(make_buffer(CAPACITY, FIELDS, name=secrets.token_hex(8), **OPTIONS))
 
 
-def test_a_batch_of_n_step_rows(played):
+def test_a_batch_of_n_step_rows(released, played):
     batch = released("rows")
 
     np.testing.assert_equal(flat(batch), flat(played.get(batch.ids, n_step=3, gamma=0.5)))
@@ -36,7 +50,7 @@ def test_a_batch_of_n_step_rows(played):
     np.testing.assert_equal(flat(pickle.loads(pickle.dumps(batch))), flat(batch))
 
 
-def test_a_batch_of_windows(played):
+def test_a_batch_of_windows(released, played):
     batch = released("windows")
 
     assert batch.ids.shape == batch.first.shape == (2, 4) and batch.steps is None
@@ -44,16 +58,13 @@ def test_a_batch_of_windows(played):
     assert batch.to("cpu").mask.tolist() == (batch.ids >= 0).tolist()
 
 
-def test_a_scaler():
+def test_a_scaler(released):
     scaled = released("scaler").transform({"speed": np.array([3.0, 10.0])})
 
-    assert scaled["speed"].tolist() == [
-        1,
-        2,
-    ]
+    assert scaled["speed"].tolist() == [1, 2]
 
 
-def test_fields_and_settings_are_equal_to_new_ones_and_make_a_buffer(make_buffer, played):
+def test_fields_and_settings_are_equal_to_new_ones_and_make_a_buffer(released, make_buffer, played):
     fields, (priority, rate_limit, rank) = released("fields"), released("settings")
 
     assert fields == FIELDS and hash(fields["action"]) == hash(FIELDS["action"])
@@ -63,7 +74,7 @@ def test_fields_and_settings_are_equal_to_new_ones_and_make_a_buffer(make_buffer
     assert_same(play(again), played)
 
 
-def test_errors():
+def test_errors(released):
     *errors, unknown_id = released("errors")
 
     assert [str(error) for error in errors] == ["text"] * 6
@@ -71,12 +82,12 @@ def test_errors():
     assert isinstance(unknown_id, KeyError) and isinstance(unknown_id, ValueError)
 
 
-def test_a_handle_opens_the_buffer_of_its_name(played):
+def test_a_handle_opens_the_buffer_of_its_name(released, played):
     with released("handle", played.name) as handle:
         assert_same(handle, played)
 
 
-def test_a_handle_of_weights_opens_those_of_its_name():
+def test_a_handle_of_weights_opens_those_of_its_name(released):
     target = {"w": np.zeros(3)}
     with sr.SharedWeights({"w": np.arange(3.0)}) as weights:
         name = weights.__reduce__()[1][0]
@@ -85,7 +96,7 @@ def test_a_handle_of_weights_opens_those_of_its_name():
     assert target["w"].tolist() == [0, 1, 2]
 
 
-def test_the_stable_baselines3_buffer_has_its_rows_and_takes_more():
+def test_the_stable_baselines3_buffer_has_its_rows_and_takes_more(released):
     adapter = released("sb3")
     stack = np.broadcast_to(np.array([7, 8], np.uint8)[:, None, None], (1, 2, 3, 3))
     adapter.add(stack, stack + 1, np.array([1]), np.array([7.0]), np.array([True]), [{}])
@@ -95,3 +106,37 @@ def test_the_stable_baselines3_buffer_has_its_rows_and_takes_more():
     first = samples.observations[:, 0, 0, 0].tolist()
     returns = dict(zip(first, samples.rewards[:, 0].tolist(), strict=True))
     assert returns == {0: 0.5, 1: 2, 2: 3.5, 3: 5, 4: 4, 7: 7}
+
+
+@SINCE_0_2
+def test_compressed_and_mutable_fields_and_the_options_of_a_draw(released):
+    assert released("fields_v2") == FIELDS_V2
+    assert released("options") == [
+        sr.Future(["obs"], discount=0.5),
+        sr.Hindsight(max, share=0.5, strategy="final"),
+    ]
+
+
+@SINCE_0_2
+def test_a_mix_and_a_batch_of_it_with_later_rows(released, played):
+    mix, batch = released("mix", played.name), released("mixed_rows")
+
+    assert mix.shares == (0.75, 0.25)
+    assert batch.source.tolist() == mix.sample(4).source.tolist() == [0, 0, 1, 0]
+    assert np.array_equal(batch.future["action"], played.get(batch.ids % 2**60)["action"])
+    assert not batch.offset.any()
+
+
+@SINCE_0_2
+def test_the_hindsight_buffer_has_its_episodes(released):
+    adapter = released("her")
+    adapter.set_env(walks())
+
+    data = adapter.sample(1000).next_observations
+
+    reached, goal = data["achieved_goal"][200:], data["desired_goal"][200:]
+    first_env = [1, 2, 3, 4, 11, 21, 22, 23]
+    assert reached.unique().tolist() == first_env + [
+        1000 + t for t in (1, 2, *range(11, 16), 21, 22)
+    ]
+    assert (reached // 10 == goal // 10).all() and (goal >= reached).all()
