@@ -5,6 +5,7 @@ variable PONG_CHECKPOINT. The scene needs MuJoCo, and a way to render such as MU
 """
 
 import os
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from benchmarks import tapes
 from benchmarks.run import Run
 from benchmarks.sections.compression import compare
 from benchmarks.tapes import ENVS, Tape
+
+STILL_CAMERA, FOLLOWING_CAMERA = -1, 0
 
 
 def trained_pong(steps: int) -> Tape:
@@ -28,11 +31,11 @@ def colour_pacman(steps: int) -> Tape:
     return tapes.atari("ms_pacman", steps, grayscale=False)
 
 
-def cheetah(steps: int) -> Tape:
-    """Random actions, seen by a camera that follows the body over a chequered floor."""
+def cheetah(camera: int, steps: int) -> Tape:
+    """Random actions on a chequered floor."""
     import gymnasium as gym
 
-    env = gym.make("HalfCheetah-v5", render_mode="rgb_array", width=84, height=84)
+    env = gym.make("HalfCheetah-v5", render_mode="rgb_array", width=84, height=84, camera_id=camera)
     env.action_space.seed(0)
     film = np.empty((ENVS, steps, 84, 84, 3), np.uint8)
     for seed, frames in enumerate(film):
@@ -49,7 +52,8 @@ def measure(run: Run) -> None:
     for name, record, steps in (
         ("Pong of a trained agent", trained_pong, long),
         ("Ms. Pac-Man in RGB", colour_pacman, short),
-        ("HalfCheetah in RGB", cheetah, short),
+        ("HalfCheetah in RGB, still camera", partial(cheetah, STILL_CAMERA), short),
+        ("HalfCheetah in RGB, moving camera", partial(cheetah, FOLLOWING_CAMERA), short),
     ):
         try:
             tape = record(steps)
