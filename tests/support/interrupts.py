@@ -7,11 +7,13 @@ import functools
 import itertools
 import math
 import os
+import re
 import sys
 
 import shmreplay
 
 _PACKAGE = os.path.dirname(shmreplay.__file__) + os.sep
+_EXIT_IN_3_10 = re.compile("(POP_BLOCK )?(ROT_TWO )?LOAD_CONST DUP_TOP DUP_TOP")
 
 
 @functools.cache
@@ -23,6 +25,7 @@ def _with_exits(code):
         each.offset
         for index, each in enumerate(instructions)
         if nones[index : index + 3] == [True] * 3
+        or _EXIT_IN_3_10.match(" ".join(later.opname for later in instructions[index : index + 5]))
         or any(later.opname == "WITH_EXCEPT_START" for later in instructions[index : index + 2])
     }
 
