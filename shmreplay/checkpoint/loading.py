@@ -138,7 +138,7 @@ class _Restorer:
         packed = [ids for ids, ring in zip(kept, rings, strict=True) if ring.is_packed]
         shared = [SegmentRestorer(store, contents.sorted_union(packed))] if packed else []
         return [
-            FrameRestorer(store, number, kept[number]) if not ring.is_packed else shared[0]
+            shared[0] if ring.is_packed else FrameRestorer(store, number, kept[number])
             for number, ring in enumerate(rings)
         ]
 

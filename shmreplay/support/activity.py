@@ -8,9 +8,8 @@ ROWS = 0  # Added to any buffer. The write kernel counts them.
 BEATS = 1  # Rises while a write or draw waits for its turn.
 WORD_COUNT = 2
 
-words = np.zeros(
-    WORD_COUNT, np.int64
-)  # By these a supervisor tells a stuck collector from a busy one.
+# By these a supervisor tells a stuck collector from a busy one.
+words = np.zeros(WORD_COUNT, np.int64)
 
 # For each open `Collectors` of this process whose collectors have all ended: whether SIGTERM came.
 ended: dict[object, bool] = {}

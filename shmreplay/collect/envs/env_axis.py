@@ -100,8 +100,8 @@ class EnvAxis:
 class Waiting:
     """What the caller gave for each env whose step is under way, as values for all envs."""
 
-    def __init__(self, batches: EnvAxis, count: int) -> None:
-        self._axis = batches
+    def __init__(self, axis: EnvAxis, count: int) -> None:
+        self._axis = axis
         self._count = count
         self._priorities = np.zeros(count)
         self._has_priority = np.zeros(count, bool)
