@@ -14,10 +14,8 @@ from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.mix import Mix
 from shmreplay.buffer.writer import Writer
-from shmreplay.collect.envs.recorder import Recorder
-from shmreplay.collect.envs.spaces import fields_for
-from shmreplay.collect.processes.collector import Collector
-from shmreplay.collect.processes.collectors import Collectors
+from shmreplay.collectors.collector import Collector
+from shmreplay.collectors.collectors import Collectors
 from shmreplay.errors import (
     ClosedError,
     CollectorError,
@@ -29,6 +27,8 @@ from shmreplay.errors import (
 from shmreplay.learn.loader import Loader
 from shmreplay.learn.scaler import Scaler
 from shmreplay.learn.targets import hard_update, soft_update
+from shmreplay.recording.recorder import Recorder
+from shmreplay.recording.spaces import fields_for
 from shmreplay.sampling.options import Future, Hindsight
 from shmreplay.schema.fields import Field, Frames
 from shmreplay.settings import Proportional, Rank, RateLimit

@@ -19,17 +19,17 @@ def observe(name: str, directory: Directory = None) -> ReplayBuffer:
 
 
 def store_of(buffer: ReplayBuffer) -> Store:
-    return buffer._threads.store()
+    return buffer._handle.store()
 
 
 def context_of(buffer: ReplayBuffer) -> KernelContext:
     """For the walks of `store.scan`, in this thread."""
-    return buffer._threads.sequential_context()
+    return buffer._handle.sequential_context()
 
 
 def draw(source: ReplayBuffer | Mix, wanted: Request, into: Destination) -> Batch:
     """What `sample` or `sample_sequences` would, but into a destination."""
     if isinstance(source, Mix):
         return source._draw(wanted, into)
-    with source._threads.sampler() as sampler:
+    with source._handle.sampler() as sampler:
         return batches.sample_from(sampler, wanted, into)

@@ -6,17 +6,17 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shmreplay.buffer.threads import ThreadStates
 from shmreplay.buffer.writer import Writer
 from shmreplay.kernels import upkeep
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.schema.values import Value
-from shmreplay.writing import priorities as row_priorities
-from shmreplay.writing import updates
+from shmreplay.store import priorities as row_priorities
+from shmreplay.store import updates
+from shmreplay.store.handle import Handle
 
 
 class Changing:
-    _threads: ThreadStates
+    _handle: Handle
 
     def add(
         self,
@@ -47,7 +47,7 @@ class Changing:
             >>> buffer.add(obs=[0.1, 0.2], action=1)
             0
         """
-        return self._threads.appender().add(row, fields, priority)
+        return self._handle.appender().add(row, fields, priority)
 
     def extend(
         self,
@@ -72,11 +72,11 @@ class Changing:
             ValueError: A priority is negative or not finite, or the buffer is uniform.
             TimeoutError: A `RateLimit` ran out of time.
         """
-        return self._threads.appender().extend(rows, fields, priority)
+        return self._handle.appender().extend(rows, fields, priority)
 
     def end_episode(self) -> None:
         """End the episode that this thread's `add` and `extend` write, as if truncated."""
-        self._threads.appender().end_episodes()
+        self._handle.appender().end_episodes()
 
     def writer(self, num_envs: int, *, autoreset: Literal["next_step"] | None) -> Writer:
         """Make a `Writer`, which stores steps of a vector env and keeps its envs apart.
@@ -101,7 +101,7 @@ class Changing:
             >>> writer.add(reward=[0, 1], done=[False, False]).tolist()
             [-1, 2]
         """
-        return Writer(self._threads, num_envs, autoreset)
+        return Writer(self._handle, num_envs, autoreset)
 
     def update(
         self, ids: ArrayLike, rows: Mapping[str, Value] | None = None, /, **fields: Value
@@ -129,7 +129,7 @@ class Changing:
             >>> buffer.update(ids, value=[3, 2])
             2
         """
-        return updates.update(self._threads.context(), ids, rows, fields)
+        return updates.update(self._handle.context(), ids, rows, fields)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         """Set the priorities of stored rows.
@@ -154,7 +154,7 @@ class Changing:
             >>> buffer.update_priorities(ids, [0.5, 4.0])
             2
         """
-        return row_priorities.update(self._threads.context(), ids, priorities)
+        return row_priorities.update(self._handle.context(), ids, priorities)
 
     def priorities(self, ids: ArrayLike) -> np.ndarray:
         """The priorities of some rows.
@@ -168,9 +168,9 @@ class Changing:
         Raises:
             ValueError: An id was never issued, or the buffer is uniform.
         """
-        return row_priorities.read(self._threads.context(), ids)
+        return row_priorities.read(self._handle.context(), ids)
 
     def clear(self) -> None:
         """Drop all rows, also while others write. Ids and counters go on."""
-        context = self._threads.sequential_context()
+        context = self._handle.sequential_context()
         upkeep.tidy.run(context.address, 2 * MAX_ID, 0, 0)

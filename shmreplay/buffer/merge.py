@@ -7,10 +7,10 @@ from shmreplay.sampling import rows
 from shmreplay.sampling.sampler import Sampler
 from shmreplay.schema import values
 from shmreplay.store import pacing, scan
+from shmreplay.store.append import Appender
 from shmreplay.store.store import Store
+from shmreplay.store.streams import Streams
 from shmreplay.support import checks
-from shmreplay.writing.appender import Appender
-from shmreplay.writing.streams import Streams
 
 _CHUNK_BYTES = 4 << 20
 

@@ -20,11 +20,10 @@ from shmreplay.sampling.request import WINDOWS, Request
 from shmreplay.sampling.sampler import Sampler
 from shmreplay.schema import values
 from shmreplay.schema.values import Value
-from shmreplay.store import pacing
+from shmreplay.store import pacing, updates
+from shmreplay.store import priorities as row_priorities
 from shmreplay.support import checks
 from shmreplay.support.arrays import to_array
-from shmreplay.writing import priorities as row_priorities
-from shmreplay.writing import updates
 
 MAX_BUFFERS = 7  # An id has three spare bits, and 0 there means a plain buffer.
 
@@ -178,7 +177,7 @@ class Mix:
         row_priorities.check_shapes(ids, given)
         changes = []
         for buffer, own in zip(self._buffers, self._own_ids(ids), strict=True):
-            context = buffer._threads.context()
+            context = buffer._handle.context()
             row_priorities.check(context, own.ravel(), given.ravel())
             if context.store.settings.priority:
                 changes.append((context, own, given))
@@ -207,7 +206,7 @@ class Mix:
             self._buffers, self._own_ids(values.as_ids("ids", ids)), strict=True
         ):
             if (own != PADDING).any():
-                context = buffer._threads.context()
+                context = buffer._handle.context()
                 row_priorities.check_issued(context, own)
                 changes.append((context, own, updates.converted(context, own, rows, fields)))
         return sum(updates.apply(*change) for change in changes)
@@ -237,7 +236,7 @@ class Mix:
         try:
             for number, buffer in enumerate(self._buffers):
                 if number in arrangement.places:
-                    lenders.append(buffer._threads.idle_samplers())
+                    lenders.append(buffer._handle.idle_samplers())
                     samplers.append(lenders[-1].pop())
                 elif shares[number] and not len(buffer):
                     raise EmptyError(f"buffer {number} of the Mix, {buffer.name!r}, has no rows")
@@ -246,14 +245,14 @@ class Mix:
             return _sample(samplers, arrangement, wanted, into)
         except EmptyError:
             for buffer in self._buffers:  # The loop that has the missing rows may wait at any.
-                pacing.feed_starved_draw(buffer._threads.store(), 1)
+                pacing.feed_starved_draw(buffer._handle.store(), 1)
             raise
         finally:
             for idle, sampler in zip(lenders, samplers):  # noqa: B905
                 idle.append(sampler)
 
     def _wait_for_rows(self, samplers: list[Sampler]) -> None:
-        stores = [buffer._threads.store() for buffer in self._buffers]
+        stores = [buffer._handle.store() for buffer in self._buffers]
         for store in (sampler.store for sampler in samplers):
             if limit := store.settings.rate_limit:
                 pacing.admit_mixed_draw(store, limit, [x for x in stores if x is not store])

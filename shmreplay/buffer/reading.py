@@ -7,17 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shmreplay.batch import Batch
-from shmreplay.buffer.threads import ThreadStates
 from shmreplay.sampling import batches, quick, request, rows
 from shmreplay.sampling.destination import pending
 from shmreplay.sampling.options import Future, Hindsight, names_in
 from shmreplay.schema import values
+from shmreplay.store.handle import Handle
 
 _pending_destination = pending.get
 
 
 class Reading:
-    _threads: ThreadStates
+    _handle: Handle
 
     def sample(
         self,
@@ -64,7 +64,7 @@ class Reading:
             >>> batch["reward"].shape, float(batch["reward"].max())
             ((32,), 1.5)
         """
-        samplers = self._threads.idle_samplers()
+        samplers = self._handle.idle_samplers()
         sampler = samplers.pop()
         try:
             if replace and latest is seed is future is hindsight is _pending_destination() is None:
@@ -123,7 +123,7 @@ class Reading:
             >>> buffer.sample_sequences(1, 3, pad=False)["x"].tolist()
             [[1.0, 2.0, 3.0]]
         """
-        keys, samplers = None if keys is None else names_in(keys), self._threads.idle_samplers()
+        keys, samplers = None if keys is None else names_in(keys), self._handle.idle_samplers()
         sampler = samplers.pop()
         try:
             is_usual = by == "step" and replace is pad is True
@@ -153,7 +153,7 @@ class Reading:
         Raises:
             EmptyError: `batch_size` is given and no first row is stored.
         """
-        with self._threads.sampler() as sampler:
+        with self._handle.sampler() as sampler:
             return rows.starts(sampler, batch_size, keys)
 
     def get(
@@ -185,7 +185,7 @@ class Reading:
             KeyError: A row is gone.
             ValueError: An id was never issued, or an argument is out of range.
         """
-        with self._threads.sampler() as sampler:
+        with self._handle.sampler() as sampler:
             ids = np.atleast_1d(values.as_ids("ids", ids))
             options = 0.0, n_step, gamma, True, None, keys, seed, future, hindsight
             return rows.get(sampler, ids, request.for_rows(ids.shape, *options))
@@ -200,7 +200,7 @@ class Reading:
         Returns:
             A batch, which may have no rows.
         """
-        with self._threads.sampler() as sampler:
+        with self._handle.sampler() as sampler:
             return rows.latest(sampler, n, keys)
 
     def epoch(
@@ -222,4 +222,4 @@ class Reading:
         Returns:
             An iterator of batches.
         """
-        return rows.epoch(self._threads.sampler, batch_size, shuffle, drop_last, keys)
+        return rows.epoch(self._handle.sampler, batch_size, shuffle, drop_last, keys)

@@ -10,15 +10,15 @@ from shmreplay import checkpoint
 from shmreplay.buffer import merge
 from shmreplay.buffer.changing import Changing
 from shmreplay.buffer.reading import Reading
-from shmreplay.buffer.threads import ThreadStates
 from shmreplay.memory import names
 from shmreplay.memory.names import Directory
 from shmreplay.schema.fields import Field
 from shmreplay.schema.leaves import Schema
 from shmreplay.settings import Proportional, Rank, RateLimit, Settings
 from shmreplay.store import pacing, scan
+from shmreplay.store.handle import Handle
 from shmreplay.store.store import Store
-from shmreplay.support import checks, waiting
+from shmreplay.support import checks
 from shmreplay.support.nested import nest
 from shmreplay.support.text import printable
 from shmreplay.support.warning import warn
@@ -165,11 +165,11 @@ class ReplayBuffer(Reading, Changing):
     @property
     def nbytes(self) -> int:
         """The memory that the buffer takes. With compressed frames it grows as rows need it."""
-        return self._threads.nbytes()
+        return self._handle.nbytes()
 
     def __len__(self) -> int:
         """How many rows are stored."""
-        return self._threads.store().size()
+        return self._handle.store().size()
 
     def ids(self) -> np.ndarray:
         """The ids of the stored rows.
@@ -177,7 +177,7 @@ class ReplayBuffer(Reading, Changing):
         Returns:
             An int64 array, oldest first.
         """
-        return scan.newest(self._threads.sequential_context())
+        return scan.newest(self._handle.sequential_context())
 
     def stats(self) -> dict[str, Any]:
         """What the buffer holds, and what has happened to it since its creation.
@@ -187,7 +187,7 @@ class ReplayBuffer(Reading, Changing):
             the totals `added`, `sampled`, `episodes` and `breaks`; the open `handles` and their
             `pids`; and `persist`, `priority` and `rate_limit`.
         """
-        return self._threads.store().stats()
+        return self._handle.store().stats()
 
     def wait(self, size: int, timeout: float | None = None) -> None:
         """Block until enough rows are stored. A `RateLimit` lets the writers go that far.
@@ -200,21 +200,8 @@ class ReplayBuffer(Reading, Changing):
             TimeoutError: The time ran out.
             ValueError: `size` is above the capacity.
         """
-        store, timeout = self._threads.store(), checks.seconds("timeout", timeout)
-        size = checks.integer("size", size, 0)
-        if size > store.capacity:
-            raise ValueError(f"size={size:,} can never be reached: capacity is {store.capacity:,}")
-
-        def enough() -> bool:
-            pacing.let_writers_go_on(store, lambda: size - len(self))
-            return len(self) >= size
-
-        if not waiting.poll(enough, timeout):
-            raise TimeoutError(
-                f"after {timeout} s the buffer has {len(self):,} of {size:,} rows. "
-                "Check that its writers run (Collectors start only in a `with` block) and that "
-                "Frames have enough spare, or raise timeout."
-            )
+        size, timeout = checks.integer("size", size, 0), checks.seconds("timeout", timeout)
+        pacing.wait_for_size(self._handle.store(), size, timeout)
 
     def extend_from(self, other: "ReplayBuffer", latest: int | None = None) -> None:
         """Add the rows of another buffer, with their episodes and priorities, under new ids.
@@ -230,8 +217,8 @@ class ReplayBuffer(Reading, Changing):
             raise ValueError(
                 f"other must be a ReplayBuffer, got {type(other).__name__}; for arrays use extend()"
             )
-        with other._threads.sampler() as sampler:
-            merge.extend_from(self._threads.appender(), sampler, latest)
+        with other._handle.sampler() as sampler:
+            merge.extend_from(self._handle.appender(), sampler, latest)
 
     def save(
         self, path: str | os.PathLike[str], *, progress: bool = False, hold: bool = False
@@ -261,12 +248,12 @@ class ReplayBuffer(Reading, Changing):
             >>> len(sr.ReplayBuffer.load("replay.npz"))
             3
         """
-        context = self._threads.sequential_context()
+        context = self._handle.sequential_context()
         return checkpoint.save(context, path, progress, checks.flag("hold", hold))
 
     def close(self) -> None:
         """Let go of the buffer. If this object created it without `persist`, the name goes too."""
-        self._threads.close()
+        self._handle.close()
 
     def unlink(self) -> None:
         """Remove the name. The memory goes when the last process has closed the buffer."""
@@ -279,7 +266,7 @@ class ReplayBuffer(Reading, Changing):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (type(self), self._name, self._threads.store().block.directory, self._token)
+        return _attach, (type(self), self._name, self._handle.store().block.directory, self._token)
 
     def __repr__(self) -> str:
         fields = ", ".join(map(printable, self._settings.schema.fields))
@@ -288,7 +275,7 @@ class ReplayBuffer(Reading, Changing):
     def _open(self, store: Store, seed: int | None, seated: bool = True) -> "ReplayBuffer":
         self._name, self._path, self._file = store.block.name, store.block.path, store.block.file
         self._settings, self._token = store.settings, store.token
-        self._threads = ThreadStates(store, seed, seated)
+        self._handle = Handle(store, seed, seated)
         return self
 
 

@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shmreplay.buffer.threads import ThreadStates
 from shmreplay.schema import values
 from shmreplay.schema.values import Value
 from shmreplay.store import doubts
+from shmreplay.store.append import Appender
+from shmreplay.store.handle import Handle
+from shmreplay.store.streams import Streams
 from shmreplay.support import checks
 from shmreplay.support.arrays import INT64, NO_INTS
-from shmreplay.writing.appender import Appender
-from shmreplay.writing.streams import Streams
 
 MAX_ENVS = 2**20
 
@@ -21,10 +21,10 @@ MAX_ENVS = 2**20
 class Writer:
     """Writes one step of many envs at a time. Make one with `buffer.writer(...)`."""
 
-    def __init__(self, threads: ThreadStates, num_envs: int, autoreset: str | None) -> None:
+    def __init__(self, handle: Handle, num_envs: int, autoreset: str | None) -> None:
         self._count = checks.integer("num_envs", num_envs, 1, MAX_ENVS)
         checks.choice("autoreset", autoreset, "next_step", None)
-        appender = threads.appender()
+        appender = handle.appender()
         store = appender.context.store
         if autoreset and not store.settings.schema.flags:
             raise ValueError(
@@ -33,8 +33,8 @@ class Writer:
             )
         if autoreset:
             doubts.check_flags(store)
-        self._threads = threads
-        self._era = threads.era
+        self._handle = handle
+        self._era = handle.era
         self._streams = Streams(appender.context, self._count, autoreset is not None)
 
     def add(
@@ -63,8 +63,8 @@ class Writer:
             ValueError: `priority` or `env_ids` is out of range.
             TimeoutError: A `RateLimit` ran out of time.
         """
-        appender = self._threads.appender()
-        streams = self._streams if self._era is self._threads.era else self._start_over(appender)
+        appender = self._handle.appender()
+        streams = self._streams if self._era is self._handle.era else self._start_over(appender)
         if env_ids is None:
             lanes, count = NO_INTS, self._count
         else:
@@ -85,8 +85,8 @@ class Writer:
         Raises:
             ValueError: `env_ids` is out of range.
         """
-        appender = self._threads.appender()
-        streams = self._streams if self._era is self._threads.era else self._start_over(appender)
+        appender = self._handle.appender()
+        streams = self._streams if self._era is self._handle.era else self._start_over(appender)
         appender.end_episodes(streams, None if env_ids is None else self._lanes(env_ids))
 
     def __reduce__(self) -> NoReturn:
@@ -97,7 +97,7 @@ class Writer:
         streams = Streams(appender.context, self._count)
         for kept in ("autoreset", "drop"):
             streams.states[kept] = self._streams.states[kept]
-        self._streams, self._era = streams, self._threads.era
+        self._streams, self._era = streams, self._handle.era
         return streams
 
     def _lanes(self, env_ids: Any) -> np.ndarray:

@@ -13,10 +13,10 @@ import numpy as np
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.access import context_of
-from shmreplay.collect.envs.spaces import field_of
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.integrations.datasets import filling, minari_steps
 from shmreplay.memory.names import Directory
+from shmreplay.recording.spaces import field_of
 from shmreplay.schema.leaves import Schema
 from shmreplay.schema.roles import NUMERIC_ROLES
 from shmreplay.settings import Proportional, Rank

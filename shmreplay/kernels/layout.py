@@ -23,10 +23,8 @@ HAND = 4  # The segment of the heap at which the search for a free one starts.
 FLOOR, MAX_SEEN, STREAMS, LOADED_HOLES, FIRST_HOLE, REPAIRS = range(16, 22)
 WRITE_UNTIL = 22  # A rate limit stops no writer while ADDED is below this.
 SEGMENTS = 23  # How many of the heap's segments the file has pages for.
-HOLDS = 24  # For each running save, one more than its first id that must not be overwritten, or 0.
+# Words 24 to 31 and 33 to 47 are those of the holds, which `ring.py` describes.
 SAMPLED = 32
-HOLD_BEATS = 33  # For each of those saves, when it last showed that it runs.
-MAX_HOLDS = 4
 CONTROL_WORDS = 48
 MAX_ID = 2**60
 

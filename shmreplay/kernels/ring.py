@@ -13,9 +13,13 @@ import numpy as np
 
 from shmreplay.kernels import atomics
 from shmreplay.kernels.jit import inline
-from shmreplay.kernels.layout import ENTERED, FLOOR, HEAD, HOLDS, LEFT, MAX_HOLDS, MAX_ID, WORD
+from shmreplay.kernels.layout import ENTERED, FLOOR, HEAD, LEFT, MAX_ID, WORD
 from shmreplay.kernels.raw import remainder
 from shmreplay.kernels.tables import Record
+
+HOLDS = 24  # For each running save, one more than its first id that must not be overwritten, or 0.
+HOLD_BEATS = 33  # For each of those saves, when it last showed that it runs.
+MAX_HOLDS = 4
 
 View = tuple[int, int, int, int]  # The rows, their size and number, and the id of a slot 0.
 

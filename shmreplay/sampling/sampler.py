@@ -23,7 +23,7 @@ _BLUEPRINTS = 32
 
 
 class Sampler:
-    """One call uses it at a time: `ThreadStates` gives a signal handler's call another."""
+    """One call uses it at a time: `Handle` gives a signal handler's call another."""
 
     def __init__(self, context: KernelContext, seeds: Seeds) -> None:
         self.context = context

@@ -1,1 +1,1 @@
-"""One open block: its handles, recovery, pacing, scans, and the tables that kernels read."""
+"""One open block: its handles, adding and updating rows, recovery, pacing, holds and scans."""

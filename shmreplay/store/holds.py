@@ -13,7 +13,7 @@ import weakref
 import numpy as np
 
 from shmreplay.errors import ReplayError
-from shmreplay.kernels.layout import HOLD_BEATS, HOLDS, MAX_HOLDS
+from shmreplay.kernels.ring import HOLD_BEATS, HOLDS, MAX_HOLDS
 from shmreplay.kernels.words import fence, store_word
 from shmreplay.memory.locks import LockFile
 from shmreplay.store import pacing

@@ -47,6 +47,22 @@ def admit_mixed_draw(store: Store, limit: RateLimit, others: Sequence[Store]) ->
         _wait_for_rows(store, limit, may)
 
 
+def wait_for_size(store: Store, size: int, timeout: float | None) -> None:
+    if size > store.capacity:
+        raise ValueError(f"size={size:,} can never be reached: capacity is {store.capacity:,}")
+
+    def enough() -> bool:
+        store.check_open()
+        let_writers_go_on(store, lambda: size - store.size())
+        return store.size() >= size
+
+    if not waiting.poll(enough, timeout):
+        raise TimeoutError(
+            f"after {timeout} s the buffer has {store.size():,} of {size:,} rows. Check that "
+            "its writers run (Collectors start only in a `with` block), or raise timeout."
+        )
+
+
 def let_writers_go_on(store: Store, missing: Callable[[], int]) -> None:
     """For a reader that lacks rows: it cannot draw, so the limit must not wait for its draws."""
     if store.settings.rate_limit:

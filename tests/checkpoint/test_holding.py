@@ -11,7 +11,7 @@ from support.self_checking import GAMMA, check, fields, rows
 
 import shmreplay as sr
 from shmreplay.checkpoint import contents, saving
-from shmreplay.kernels.layout import HOLDS, MAX_HOLDS
+from shmreplay.kernels.ring import HOLDS, MAX_HOLDS
 from shmreplay.store import holds
 
 CAPACITY = 900
@@ -163,7 +163,7 @@ def test_a_signal_handler_that_adds_does_not_wait_for_the_save_it_interrupted(
 def test_writers_that_ignore_the_hold_are_noticed(make_full, path, before_each_piece):
     buffer, pending = make_full(), [720]
     buffer.save(path)
-    control = buffer._threads.store().control
+    control = buffer._handle.store().control
 
     def write_as_the_first_release(ids):
         if pending:
@@ -198,7 +198,7 @@ def test_holds_beyond_the_limit_are_refused(make_full, path, before_each_piece):
     with pytest.raises(sr.ReplayError, match="limit"):
         buffer.save(path, hold=True)
 
-    assert len(depth) == MAX_HOLDS and holds.first_held(buffer._threads.store()) is None
+    assert len(depth) == MAX_HOLDS and holds.first_held(buffer._handle.store()) is None
 
 
 @pytest.fixture

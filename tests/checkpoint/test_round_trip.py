@@ -135,7 +135,7 @@ def test_loaded_frames_expire_their_rows_when_they_are_overwritten(make_buffer, 
 
 def test_large_ids_and_the_gaps_between_them_are_kept(make_buffer, path):
     buffer = make_buffer(10, {"x": sr.Field()}, priority=sr.Proportional())
-    control = buffer._threads.store().control
+    control = buffer._handle.store().control
     control[HEAD] = 2**40
     first = buffer.add(x=1)
     control[HEAD] += 3  # Taken by a writer that was then killed.

@@ -13,7 +13,7 @@ import shmreplay as sr
 from shmreplay.kernels import cache, inputs
 from shmreplay.sampling import blueprint
 from shmreplay.schema import values
-from shmreplay.writing import appender
+from shmreplay.store import appender
 
 ONE_SMALL_KERNEL = "from shmreplay.kernels import words; words.fence.run()"
 

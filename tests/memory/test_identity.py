@@ -84,7 +84,7 @@ def test_an_escape_code_in_a_name_never_reaches_the_terminal(make_buffer, tmp_pa
 
 def test_draws_from_a_disk_read_no_pages_ahead(make_buffer, tmp_path):
     buffer = make_buffer(1000, NUMBER, directory=tmp_path)
-    if buffer._threads.store().block.in_memory:
+    if buffer._handle.store().block.in_memory:
         pytest.skip("the temporary directory is in memory")
     buffer.add(x=1), buffer.sample(1)
 

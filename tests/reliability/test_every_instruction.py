@@ -70,8 +70,8 @@ def newcomer(buffer):
     row, acknowledged = rows(1, 0), shared_array(1)
 
     def start_over(row_id):
-        acknowledged[0], buffer._threads.local = row_id, threading.local()
-        buffer._threads.appender()
+        acknowledged[0], buffer._handle.local = row_id, threading.local()
+        buffer._handle.appender()
 
     return Stepped(lambda: buffer.add(row, priority=500.0), start_over), acknowledged
 

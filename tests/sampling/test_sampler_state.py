@@ -16,8 +16,8 @@ def test_episodes_that_a_killed_writer_finished_are_drawn_after_the_repair(make_
         buffer.sample_sequences(1, None, by="episode")
     with sr.ReplayBuffer.attach(buffer.name) as writer:
         writer.extend(done=[False, False, True])
-        seat = writer._threads.store().seats.own
-    store = buffer._threads.store()
+        seat = writer._handle.store().seats.own
+    store = buffer._handle.store()
     store.control[EPISODES] = 0  # As a death inside the call leaves it: uncounted, and busy.
     store.seats.table[seat, ENTERED] += 1
     store.seats.next_probe = 0

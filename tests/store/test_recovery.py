@@ -83,7 +83,7 @@ def test_the_first_repair_of_a_process_loads_no_kernel():
             buffer = sr.ReplayBuffer(8, fields, priority=priority)
             row = dict.fromkeys(fields.keys() - {"z"}, [1, 2])
             buffer.add(row)
-            store, load, cache.load = buffer._threads.store(), cache.load, None
+            store, load, cache.load = buffer._handle.store(), cache.load, None
             store.seats.table[9, layout.ENTERED], store.seats.next_probe = 1, 0
             buffer.add(row)
             assert not store.seats.any_busy()

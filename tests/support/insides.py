@@ -11,7 +11,7 @@ from shmreplay.store.seats import claim_of
 class Insides:
     def __init__(self, buffer):
         self.buffer = buffer
-        self.store = store = buffer._threads.store()
+        self.store = store = buffer._handle.store()
         self.control = store.control
         self.seats = store.seats.table
         self.rows = store.records(store.layout.rows, store.capacity, store.layout.slot_bytes)

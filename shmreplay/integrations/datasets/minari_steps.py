@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay.collect.envs.spaces import field_of
 from shmreplay.errors import FormatError, SchemaError
 from shmreplay.integrations.datasets.filling import Steps, is_absent, warn_left_out, zeros
+from shmreplay.recording.spaces import field_of
 from shmreplay.schema.fields import Field
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support import checks, nested

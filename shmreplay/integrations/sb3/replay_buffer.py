@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.writer import Writer
-from shmreplay.collect.envs.spaces import Images, transition_fields
 from shmreplay.integrations.sb3 import algorithm, pickling
 from shmreplay.memory.names import Directory
+from shmreplay.recording.spaces import Images, transition_fields
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Schema
 from shmreplay.support import checks, nested

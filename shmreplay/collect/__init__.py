@@ -1,1 +1,0 @@
-"""The collectors' side: processes, environments and their spaces. Imports no torch."""

@@ -1,0 +1,167 @@
+"""One thread's way into a buffer: from the caller's values to the kernel that writes rows."""
+
+import functools
+import operator
+import sys
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from shmreplay.errors import ReplayError, SchemaError
+from shmreplay.kernels import inputs, tables, write
+from shmreplay.kernels.write import WRITTEN
+from shmreplay.schema import values
+from shmreplay.store import pacing, recovery
+from shmreplay.store.context import KernelContext
+from shmreplay.store.obstacles import Obstacles
+from shmreplay.store.store import warn_crowded
+from shmreplay.store.streams import Streams
+from shmreplay.support.arrays import INT64, NO_FLOATS, NO_INTS, squeezed
+
+
+class Appender:
+    def __init__(self, context: KernelContext) -> None:
+        check_layouts()
+        self.context = context
+        tables.fill(context.record, 0, store_stacks=context.rings.link_writing())
+        self._store = context.store
+        self._seats = context.store.seats
+        self._address = context.address
+        self._rate_limit = context.store.settings.rate_limit
+        self._schema = schema = context.store.settings.schema
+        self._write_rows = write.write_rows.run
+        # A getter of a single name would not return a tuple.
+        self._flat_count = len(schema.leaves) if schema.flat and len(schema.leaves) > 1 else -1
+        self._get_flat = operator.itemgetter(*schema.fields)
+        self._one_id = np.empty(1, INT64)  # Never read, for a signal handler may add a row too.
+        self._stream = Streams(context, 1)
+
+    def add(self, row: Any, keywords: dict[str, Any], priority: Any) -> int:
+        listed = self.listed(row, keywords)
+        return self.write(listed, None, self._one_id, self._stream, 0, NO_INTS, priority) - 1
+
+    def extend(self, rows: Any, keywords: dict[str, Any], priority: Any) -> np.ndarray:
+        listed = self.listed(rows, keywords)
+        number = next((n for n, value in enumerate(listed) if value is not values.OMITTED), None)
+        if number is None:
+            raise SchemaError("extend() needs at least one field, to count the rows by")
+        leaf = self._schema.leaves[number]
+        first = listed[number] = values.field_array(leaf, listed[number])
+        count, rest = divmod(first.size, leaf.size)
+        if rest:
+            count = len(first) if first.ndim > len(leaf.field.shape) else 1  # For the message.
+        ids = np.empty(count, INT64)
+        try:
+            self.write(listed, count, ids, self._stream, 0, NO_INTS, priority)
+        except values.ShapeError as error:
+            counted = f"The rows were counted from {leaf.label!r}, of shape {first.shape}."
+            raise SchemaError(f"{error} {counted}") from None
+        return ids
+
+    def end_episodes(self, streams: Streams | None = None, lanes: np.ndarray | None = None) -> None:
+        streams = streams or self._stream
+        lanes = np.arange(len(streams.states)) if lanes is None else lanes
+        write.end_episodes.run(self._address, streams.address, streams.stride, lanes)
+
+    def listed(self, rows: Any, keywords: dict[str, Any]) -> list[Any]:
+        """One value for each leaf of the schema."""
+        if rows is None:
+            rows = keywords
+        elif keywords:
+            rows = merged(rows, keywords)
+        if type(rows) is dict and len(rows) == self._flat_count:
+            try:
+                return [*self._get_flat(rows)]
+            except KeyError:
+                pass
+        return values.flatten(self._schema.fields, rows, [])
+
+    def write(
+        self,
+        listed: list[Any],
+        count: int | None,
+        ids: np.ndarray,
+        streams: Streams,
+        stride: int,
+        lanes: np.ndarray,
+        priority: Any,
+        marks: np.ndarray = NO_INTS,
+        paced: bool = True,
+    ) -> int:
+        """Store `count` rows, or one without a leading axis, and fill in their `ids`.
+
+        Returns one more than the last id.
+        """
+        given = NO_FLOATS if priority is None else self._priorities(priority, len(ids))
+        if self._rate_limit and paced:
+            pacing.admit_write(self._store, self._rate_limit)
+        if monotonic() > self._seats.next_probe:
+            recovery.probe(self.context)
+        done = next_id = end_id = misfits = 0
+        obstacles = None
+        while True:
+            outcome, done, next_id, end_id = self._write_rows(
+                self._address,
+                id(listed),
+                streams.address,
+                stride,
+                ids,
+                lanes,
+                given,
+                marks,
+                done,
+                next_id,
+                end_id,
+            )
+            if outcome == WRITTEN:
+                return next_id
+            if outcome >= 0:
+                if misfits > 2:  # By now every value that it stumbled over has been converted.
+                    raise _unknown_layouts()
+                self._convert(listed, count, outcome, rest_too=misfits > 1)
+                misfits += 1
+            elif outcome == write.BAD_PRIORITY:
+                raise values.bad_priority(given, self._store.settings.priority_limit)
+            elif outcome == write.WRITTEN_BUT_CROWDED:
+                warn_crowded(self._store)
+                return next_id
+            else:
+                obstacles = obstacles or Obstacles(self.context)
+                obstacles.clear(outcome, done, next_id)
+
+    def _convert(self, listed: list[Any], count: int | None, index: int, rest_too: bool) -> None:
+        rows = () if count is None else (count,)
+        for number in range(index, len(listed) if rest_too else index + 1):
+            listed[number] = values.convert(self._schema.leaves[number], listed[number], rows)
+
+    def _priorities(self, priority: Any, count: int) -> np.ndarray:
+        self._store.settings.require_priorities("priority=")
+        given = values.as_priorities("priority", priority)
+        if given.size != 1 and given.shape != (count,) != squeezed(given.shape):
+            raise ValueError(
+                f"priority must be one number or one for each of the {count} rows, "
+                f"got shape {given.shape}"
+            )
+        return given.ravel()
+
+
+@functools.cache
+def check_layouts() -> None:
+    if not inputs.layouts_are_as_expected():
+        raise _unknown_layouts()
+
+
+def _unknown_layouts() -> ReplayError:
+    return ReplayError(
+        f"shmreplay cannot read the arrays of NumPy {np.__version__} on Python "
+        f"{sys.version.split()[0]}, so nothing was stored. Upgrade shmreplay, or use older ones."
+    )
+
+
+def merged(rows: Any, keywords: dict[str, Any]) -> Any:
+    if not hasattr(rows, "keys"):
+        return rows  # Refused later, as without keywords.
+    if twice := [name for name in rows.keys() if name in keywords]:  # noqa: SIM118
+        raise SchemaError(f"{twice} are given both in the mapping and as keywords; pass each once")
+    return {**rows, **keywords}
