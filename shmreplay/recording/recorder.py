@@ -1,6 +1,6 @@
 """`Recorder`: steps an env and stores its real transitions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 import numpy as np
@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import SchemaError
-from shmreplay.recording import snapshots, wrappers
+from shmreplay.recording import sending, snapshots, wrappers
 from shmreplay.recording.adapters import adapter_for
 from shmreplay.recording.adapters.base import Wanted
 from shmreplay.recording.protocols import Env, Mode
-from shmreplay.recording.rows import ANSWERS, Given, RowWriter
+from shmreplay.recording.rows import ANSWERS, Given, RowWriter, Transform
 from shmreplay.schema.values import OMITTED
 from shmreplay.support import checks, nested
 
@@ -36,6 +36,9 @@ class Recorder:
             (`"disabled"`).
         info: Fields to fill from the same keys of each step's `info`, or of its final info where
             the env has already reset.
+        transform: Called as `transform(row, info)` for each step, with the fields as arrays that
+            have the env axis first. It returns the fields to change or fill, which may be any but
+            the observations. A flag that it sets ends the stored episode.
 
     Raises:
         TypeError: The env follows no convention that is known here.
@@ -60,6 +63,7 @@ class Recorder:
         *,
         autoreset: Mode | None = None,
         info: Iterable[str] = (),
+        transform: Transform | None = None,
     ) -> None:
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(f"Recorder takes a buffer and then an env, got {buffer!r} first")
@@ -68,7 +72,8 @@ class Recorder:
         from_info = _info_names(info, [name for name in fields if name not in _FILLED_IN])
         self._env: Any = env
         self._adapter = adapter_for(env, Wanted(fields, autoreset))
-        self._rows = RowWriter(buffer, env, self._adapter, from_info)
+        self._rows = RowWriter(buffer, env, self._adapter, from_info, transform)
+        self._may_fill = transform is not None
         self._stores_action = "action" in fields
         self._extra = fields.keys() - {*_FILLED_IN, *from_info}
         self._blanks = {
@@ -77,7 +82,7 @@ class Recorder:
             if all(field.mutable for _, field in nested.leaves(fields[name]))
         }
         self._has_begun = False
-        self._sent: Given | None = None
+        self._sent: tuple[Given, Callable[[], Any]] | None = None
 
     @property
     def ids(self) -> np.ndarray:
@@ -162,7 +167,7 @@ class Recorder:
         priority: ArrayLike | None = None,
         **extra_fields: Any,
     ) -> None:
-        """Start a step of ALE's vector env or an EnvPool, which runs until `recv`.
+        """Start a step of the env, which runs until `recv`.
 
         Args:
             action: Passed to the env as it is.
@@ -173,15 +178,11 @@ class Recorder:
         Raises:
             RuntimeError: A `reset` or `recv` is due first.
             SchemaError: A field is missing or unknown. Nothing was sent.
-            TypeError: The env has no `send`.
         """
-        if not hasattr(self._env, "send"):
-            raise TypeError(f"{type(self._env).__name__} has no send and recv; call step()")
         request = self._request(action, env_id, priority, extra_fields)
         try:
             self._rows.is_behind = True
-            self._env.send(action, *self._adapter.step_arguments)
-            self._sent = request
+            self._sent = request, sending.send(self._env, action, *self._adapter.step_arguments)
         except BaseException as error:
             self._recover(error)
             raise
@@ -197,11 +198,12 @@ class Recorder:
             SchemaError: A value does not fit its field, so that this step is lost.
             ReplayError: The env's results contradict its autoreset mode.
         """
-        if (request := self._sent) is None:
+        if self._sent is None:
             raise RuntimeError("recv() has nothing to wait for; call send() first")
+        request, receive = self._sent
         try:
             self._sent = None
-            result = self._env.recv()
+            result = receive()
             self._rows.store(request, self._adapter.after_step(result))
         except BaseException as error:
             self._recover(error)
@@ -236,7 +238,7 @@ class Recorder:
     def _with_blanks(self, given: dict[str, Any]) -> dict[str, Any]:
         """Each step has every field, so that none keeps the value of an earlier step."""
         filled = self._blanks | given
-        if filled.keys() != self._extra:
+        if filled.keys() != self._extra and not (self._may_fill and filled.keys() < self._extra):
             optional = f" and may have {sorted(self._blanks)}" if self._blanks else ""
             raise SchemaError(
                 "a step needs the buffer's other fields as keywords, "

@@ -1,5 +1,6 @@
 """Joining what was known before a step with what the env answered, and storing the rows."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,14 +27,21 @@ ANSWERS = {
 # What the caller gave for a step: the action and the other fields, the priority, and the envs that
 # it is for unless it is for all. A plain tuple, since a named one would add 5% to a step.
 Given = tuple[dict[str, Any], Any, np.ndarray | None]
+Transform = Callable[[dict[str, Any], Any], Mapping[str, Any]]
 
 
 class RowWriter:
     """Keeps each env's latest observation, and stores a row for each real step from it."""
 
     def __init__(
-        self, buffer: ReplayBuffer, env: Any, adapter: EnvAdapter, info: tuple[str, ...]
+        self,
+        buffer: ReplayBuffer,
+        env: Any,
+        adapter: EnvAdapter,
+        info: tuple[str, ...],
+        transform: Transform | None,
     ) -> None:
+        self._transform = transform
         self._adapter = adapter
         self._count = adapter.num_envs
         self._writer = buffer.writer(self._count, autoreset=None)
@@ -50,7 +58,9 @@ class RowWriter:
         halves = [
             snapshots.paths_of(fields[name]) for name in ("obs", "next_obs") if name in fields
         ]
-        self._is_direct = not info and all(set(half) == set(halves[0]) for half in halves)
+        self._is_direct = (
+            not info and transform is None and all(set(half) == set(halves[0]) for half in halves)
+        )
         self._has_warned = False
         self._obs: Any = None
         # The envs whose state is not known, so that their next answer is no row. `None` is none.
@@ -132,12 +142,22 @@ class RowWriter:
         groups = [(places, priority)]
         if asked is not None:
             given, groups = self.waiting.values, self.waiting.by_priority(env_ids, places)
+        if self._transform is not None:
+            everyone = np.arange(len(env_ids))
+            row = self._axis.pick(given, self._count, env_ids)
+            row |= self._answered(outcome, everyone, env_ids, len(env_ids))
+            row |= self._transform(row, outcome.info)
+            if outcome.skipped is not None:
+                self._writer.end_episode(env_ids[outcome.skipped])
         for group, priority in groups:
             if not len(group):
                 continue
             envs = env_ids[group]
-            rows = self._axis.pick(given, self._count, envs)
-            rows |= self._answered(outcome, group, envs, len(env_ids))
+            if self._transform is not None:
+                rows = self._axis.pick(row, len(env_ids), group)
+            else:
+                rows = self._axis.pick(given, self._count, envs)
+                rows |= self._answered(outcome, group, envs, len(env_ids))
             priority = self._axis.pick_priority(priority, self._count, envs)
             ids[group] = self._writer.add(rows, priority=priority, env_ids=envs)
         self.ids = ids
