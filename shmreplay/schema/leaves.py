@@ -52,10 +52,10 @@ class Schema:
         self.truncated = self.by_path.get(("truncated",))
         self.flags = [flag for flag in (self.terminated, self.truncated) if flag]
         self.observation = roles.observation_name(self.fields)
-        self.lookalikes = roles.lookalikes(self.fields)
         self.mutable = [leaf for leaf in self.leaves if leaf.field.mutable]
         self._check_limits()
         self._check_roles()
+        self.lookalikes = roles.lookalikes(self.fields)
 
     def twin(self, leaf: Leaf) -> Leaf | None:
         """The `next_` field that holds the same kind of array as `leaf`, if there is one."""

@@ -1,7 +1,13 @@
-"""The top-level names that mean something to the buffer, and those that look as if they did."""
+"""The top-level names that mean something to the buffer, and those that look as if they did.
 
-from collections.abc import Collection
-from typing import NamedTuple
+No lookalike may gain a role, since the layout of stored blocks follows the roles.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from shmreplay.support import nested
 
 RESERVED_NAMES = ("priority", "env_ids")
 FLAGS = ("terminated", "done", "truncated")
@@ -10,19 +16,40 @@ NEXT_PREFIX = "next_"
 
 _OBSERVATIONS = ("obs", "observation", "observations", "state", "states")
 
-# These get no role, since the layout of stored blocks follows the roles.
-_LOOKALIKES = {
-    "terminated": "terminated done terminal terminals terminateds termination terminations dones "
-    "is_done is_terminal is_terminated not_done not_dones notdone nonterminal nonterminals "
-    "not_terminated term dones_float next_done next_dones",
-    "truncated": "truncated truncateds truncation truncations is_truncated is_last timeout "
-    "timeouts time_out time_outs timed_out episode_end episode_ends trunc",
-    "reward": "reward rewards rew rews",
-}
-_ANY_END = ("dones", "dones_float", "next_done", "next_dones")  # Also beside `terminated`.
-_STARTS = ("is_first", "episode_start", "episode_starts")
-_SURE_NEXT_FORMS = ("{}_next", "{}_tp1", "{}_prime", "{}_", "next{}")  # Of any field.
-_NEXT_FORMS = (*_SURE_NEXT_FORMS, "{}_t1", "{}2", "new_{}", "next_{}")  # Of the observation.
+
+def _plain(name: str) -> str:
+    """One form for `nextObs`, `Next-Obs` and `next_obs`. The mark in `state_` stays."""
+    letters = "".join(letter for letter in name.lower() if letter.isalnum())
+    return letters + "_" * name.endswith("_")
+
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(map(_plain, words.split()))
+
+
+_REWARDS = _names("reward rewards rew rews r reward_t next_reward")
+_TERMINATIONS = _names(
+    "terminated terminateds terminal terminals terminal1 terminals1 termination terminations "
+    "terminate term terms is_terminal is_terminated next_terminated absorbing game_over"
+)
+_TRUNCATIONS = _names(
+    "truncated truncateds truncation truncations truncate trunc truncs is_truncated timeout "
+    "timeouts is_timeout timed_out TimeLimit.truncated next_truncated"
+)
+_DONES = _names("done dones is_done done_flag done_flags dones_float next_done next_dones")
+_LASTS = _names("is_last episode_end episode_ends end_of_episode episode_done episode_terminals")
+_STARTS = _names("is_first is_init episode_start episode_starts")
+_NOT_DONES = _names(
+    "not_done not_dones not_done_no_max nonterminal nonterminals not_terminal not_terminated"
+)
+# These often mean something else, so only their values can show that they were meant as flags.
+_MAYBE_TERMINATIONS = _names("d dw dead")
+_MAYBE_ENDS = _names("end ends last")
+_MAYBE_NOT_DONES = _names("masks cont continue continues")
+_MAYBE_DISCOUNTS = _names("mask discount discounts")
+
+_NEXT_FORMS = ("next_{}", "{}_next", "{}_tp1", "{}_prime", "{}_")  # Of any field.
+_NEXT_OBSERVATION_FORMS = ("new_{}", "{}_new", "{}_t1", "{}2")
 
 
 class Lookalike(NamedTuple):
@@ -30,14 +57,22 @@ class Lookalike(NamedTuple):
 
     name: str
     role: str
+    ends: bool = False  # It shows where episodes end.
+    discounts: bool = False  # It shows where the discount is 0.
+    sure: bool = True  # The name alone says that it is meant for the role.
+    inverted: bool = False  # It is zero where the flag would be set.
+    starts: bool = False  # It is set in the row after the one with the flag.
 
     @property
     def advice(self) -> str:
-        if self.name.lower() in _STARTS:
+        if self.starts:
             return "Store 'terminated' and 'truncated' in the row that ends an episode."
-        if self.role == "terminated" and self.name.lower().startswith("no"):
+        if self.inverted:
             return f"Store the opposite of {self.name!r} as {self.role!r}."
-        return f"Rename {self.name!r} to {self.role!r}."
+        advice = f"Rename {self.name!r} to {self.role!r}"
+        if self.role == "truncated" and self.discounts:
+            return f"{advice}, and leave 'done' unset at a time-out."
+        return f"{advice}."
 
 
 def observation_name(names: Collection[str]) -> str:
@@ -47,30 +82,67 @@ def observation_name(names: Collection[str]) -> str:
     return next(iter(with_twin + found), "obs")
 
 
-def spellings(role: str) -> list[str]:
-    """What people call a flag, the reward or a `next_` observation, in lower case."""
-    if role in _LOOKALIKES:
-        return _LOOKALIKES[role].split()
-    return [form.format(role.removeprefix(NEXT_PREFIX)) for form in _NEXT_FORMS]
+def resembles_a_role(name: str) -> bool:
+    """Whether people use this name for a flag, the reward or the next observation."""
+    known = _REWARDS | _TERMINATIONS | _TRUNCATIONS | _DONES | _LASTS | _STARTS | _NOT_DONES
+    forms = *_NEXT_FORMS, *_NEXT_OBSERVATION_FORMS
+    return _plain(name) in known | {_plain(x.format(y)) for x in forms for y in _OBSERVATIONS}
 
 
-def lookalikes(names: Collection[str]) -> list[Lookalike]:
-    others = {
-        NEXT_PREFIX + name: [form.format(name.lower()) for form in _SURE_NEXT_FORMS]
-        for name in names
-    }
-    others |= {x: spellings(x) for x in (*_LOOKALIKES, NEXT_PREFIX + observation_name(names))}
-    if "obs0" in names:
-        others["next_obs0"].append("obs1")
-    if "terminated" in names:
-        others["truncated"] += _ANY_END
-    elif not {*names} & {*FLAGS}:
-        others["terminated"] += _STARTS
-    taken = {*names, "terminated"} if "done" in names else names
-    found = {name.lower(): name for name in names}
-    return [
-        Lookalike(found[spelling], role)
-        for role, each in others.items()
-        for spelling in each
-        if role not in taken and spelling in found
-    ]
+def lookalikes(fields: Mapping[str, Any]) -> list[Lookalike]:
+    others = [name for name in fields if name not in NUMERIC_ROLES]
+    found = [Lookalike(x, "reward") for x in others if _plain(x) in _REWARDS]
+    flags = [flag for name in others if (flag := _as_flag(name, fields))]
+    return [*([] if "reward" in fields else found), *flags, *_next_lookalikes(fields)]
+
+
+def _as_flag(name: str, fields: Mapping[str, Any]) -> Lookalike | None:
+    plain, has_ends = _plain(name), any(flag in fields for flag in FLAGS)
+    inverted = plain in _NOT_DONES | _MAYBE_NOT_DONES | _MAYBE_DISCOUNTS
+    flag = None
+    if "terminated" not in fields and "done" not in fields:
+        sure = plain in _TERMINATIONS | _DONES | _NOT_DONES
+        if sure or inverted or plain in _MAYBE_TERMINATIONS:
+            ends = plain not in _MAYBE_DISCOUNTS
+            flag = Lookalike(name, "terminated", ends, True, sure, inverted)
+    if not flag and "truncated" not in fields:
+        if plain in _TRUNCATIONS:  # `done` may be set at time-outs too, which the values show.
+            flag = Lookalike(name, "truncated", True, "done" in fields, "done" not in fields)
+        elif plain in _LASTS | _MAYBE_ENDS | _DONES:
+            sure = plain not in _MAYBE_ENDS and "done" not in fields
+            flag = Lookalike(name, "truncated", ends=True, sure=sure)
+        elif plain in _STARTS:
+            flag = Lookalike(name, "truncated", ends=True, sure=not has_ends, starts=True)
+    if not flag:
+        return None
+    parts = [field for _, field in nested.leaves(fields[name])]
+    if any(part.mutable or hasattr(part, "stack") for part in parts):  # No flag can be.
+        return None
+    # A vector of action masks is no flag. One with the agent axes of another flag may be.
+    agents = {size for other in FLAGS for size in _sizes(fields.get(other, {})).values()}
+    return flag if flag.sure or set(_sizes(fields[name]).values()) <= {1, *agents} else None
+
+
+def _next_lookalikes(fields: Mapping[str, Any]) -> Iterator[Lookalike]:
+    by_plain = {_plain(name): name for name in fields}
+    for name, field in fields.items():
+        if NEXT_PREFIX + name in fields:
+            continue
+        stems, forms = [name, name.removesuffix("_t")], list(_NEXT_FORMS)
+        is_observation = name == observation_name(fields)
+        if is_observation:
+            stems += [other for other in _OBSERVATIONS if other not in fields]
+        if is_observation or name in ("o", "s"):
+            forms += _NEXT_OBSERVATION_FORMS
+        spellings = [form.format(stem) for stem in stems for form in forms]
+        if name in ("obs0", "state0"):
+            spellings.append(name[:-1] + "1")
+        for other in dict.fromkeys(by_plain.get(_plain(spelling)) for spelling in spellings):
+            if other and other != name and _sizes(fields[other]) == _sizes(field):
+                # `obs2` may be a second camera, which says nothing of episodes.
+                ends = is_observation and not other.endswith(("1", "2"))
+                yield Lookalike(other, NEXT_PREFIX + name, ends, sure=False)
+
+
+def _sizes(fields: Any) -> dict[nested.Path, int]:
+    return {path: math.prod(field.shape) for path, field in nested.leaves(fields)}

@@ -7,7 +7,6 @@ from typing import Any
 from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.integrations.datasets.columns import Column, DataSet
 from shmreplay.integrations.datasets.filling import is_absent, warn_left_out
-from shmreplay.schema import roles
 from shmreplay.schema.fields import Field
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support.arrays import squeezed
@@ -56,7 +55,7 @@ class Layout:
             self._warn_of_other_names("next_observations", _NEXT_ROLES, "it is not read")
 
     def _warn_of_other_names(self, wanted: str, meanings: Iterable[str], harm: str) -> None:
-        spellings = {spelling for role in meanings for spelling in roles.spellings(role)}
+        spellings = {"truncations", "timeout"} if wanted == "timeouts" else meanings
         for name in sorted({str(key).split("/")[0] for key in self._table.keys}):
             if name.lower() in spellings:
                 warn(
