@@ -32,6 +32,7 @@ from shmreplay.recording.spaces import fields_for
 from shmreplay.sampling.options import Future, Hindsight
 from shmreplay.schema.fields import Field, Frames
 from shmreplay.settings import Proportional, Rank, RateLimit
+from shmreplay.support import pickles
 from shmreplay.weights import SharedWeights
 
 __version__ = "0.2.0"
@@ -64,3 +65,5 @@ __all__ = [
     "hard_update",
     "soft_update",
 ]
+
+pickles.publish(__name__)

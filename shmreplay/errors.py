@@ -23,3 +23,9 @@ class FormatError(ReplayError):
 
 class CollectorError(ReplayError):
     """A collector raised an exception, or was killed more often than allowed."""
+
+
+class UnknownIdError(KeyError, ValueError):
+    """An id that was never issued: out of range, and not stored either."""
+
+    __str__ = ValueError.__str__  # KeyError's would put the message in quotes.
