@@ -35,13 +35,13 @@ class Manifest:
     size: int
     row_members: int
     frame_members: list[int]  # By ring.
-    segment_members: int  # Only in version 2.
+    segment_members: int  # Not in version 1.
     is_poor: bool = False  # Writers took more than half of the rows first. Stored only if true.
 
     def encode(self) -> np.ndarray:
         derived = {"settings": self.settings.to_json(), "rings": _ring_fields(self.settings.schema)}
         stored = {**vars(self), **derived}
-        if self.settings.version == 1:
+        if layout.versions_of(self.settings) == (1,):
             del stored["segment_members"]
         if not self.is_poor:
             del stored["is_poor"]
@@ -65,7 +65,7 @@ class Manifest:
         rings = _ring_fields(settings.schema)
         if stored["rings"] != rings:
             raise ValueError("the rings do not match the fields")
-        if version != settings.version:
+        if version not in layout.versions_of(settings):
             raise ValueError("the format version does not match the fields")
         return cls(
             settings,

@@ -178,6 +178,18 @@ def _bytes_of(value: int, column: Record, count: int, known_objects: int) -> int
 
 
 @inline
+def is_not_finite(flag: int, count: int) -> bool:
+    """Whether the input of the column at `flag`, if that is a float flag, has NaN or infinity."""
+    if not flag or not column_at(flag, 0).exponent_mask:
+        return False
+    column, found = column_at(flag, 0), False
+    for index in range(count * column.size):
+        value = uint8s(column.source + index * column.itemsize + 2 * column.exponent)
+        found |= (value[1] << 8 | value[0] & 0xFF) & column.exponent_mask == column.exponent_mask
+    return found
+
+
+@inline
 def data_of_item(values: int, index: int) -> int:
     """The bytes of an array in the list `values`."""
     return int64s(int64s(int64s(values + _LIST_ITEMS)[0])[index] + _DATA)[0]

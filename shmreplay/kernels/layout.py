@@ -2,9 +2,10 @@
 
     control | seats | rows | frame rings | trees | heap
 
-Version 2 adds the heap of compressed frames, and the part of a row that holds mutable fields. Any
-other change needs a new version in `header.LAYOUT_VERSIONS`, unless it gives a meaning to a word
-that older releases leave at zero.
+Version 2 adds the heap of compressed frames, and the part of a row that holds mutable fields.
+Version 3 sizes the heap's segments for plain frames too, and makes those of large frames smaller.
+Any other change needs a new version in `header.LAYOUT_VERSIONS`, unless it gives a meaning to a
+word that older releases leave at zero.
 """
 
 import math
@@ -20,7 +21,10 @@ SECTION = 128  # Two cache lines, since processors fetch them in pairs.
 # Control words, in three sections: what writers change, what rarely changes, what readers change.
 HEAD, ADDED, EPISODES, BREAKS = range(4)
 HAND = 4  # The segment of the heap at which the search for a free one starts.
-FLOOR, MAX_SEEN, STREAMS, LOADED_HOLES, FIRST_HOLE, REPAIRS = range(16, 22)
+FLOOR, MAX_SEEN, STREAMS = range(16, 19)
+HOLES_END = 19  # Below this id, a load or a write that raised may have left ids without a row.
+FULL = 20  # One more than the lowest live id when a write last found no memory for its frames.
+REPAIRS = 21
 WRITE_UNTIL = 22  # A rate limit stops no writer while ADDED is below this.
 SEGMENTS = 23  # How many of the heap's segments the file has pages for.
 # Words 24 to 31 and 33 to 47 are those of the holds, which `ring.py` describes.
@@ -46,8 +50,7 @@ OWNER_MASK = (1 << OWNER_BITS) - 1
 
 # Byte offsets in a frame's tag, which starts with a STAMP too.
 LAST_USER = 8  # One more than the largest id of a row that holds the frame.
-FIRST_USER = 16
-TAG_BYTES = 24
+TAG_BYTES = 24  # The last word is unused.
 SPARE_STACKS = 64  # The least spare frame room, so that small rings can serve many envs.
 
 # Byte offsets in the header of a segment of the heap, after a STAMP and a LAST_USER.
@@ -61,10 +64,12 @@ RUNS, RAW = -1, -2
 PACKED_COUNT = 8
 PACKED_HEADER = 12
 
-LAST_OPEN_SEATS = 64  # Later seats share these, which costs at most some room.
-_FRAMES_PER_SEGMENT = 16  # If they do not compress at all.
+OPEN_SEGMENTS = 128  # Words that each hold one more than the id of a segment being filled, or 0.
+_FRAMES_PER_SEGMENT = 16  # If they do not compress at all,
+_LARGE_FRAMES_PER_SEGMENT = 4  # or as few as this, to keep a segment near the size below.
+_LARGE_SEGMENT_BYTES = 2 << 20
 _LEAST_SEGMENT_BYTES = 4096
-_IDLE_SEGMENTS = 4 * SEATS  # Each writing thread has two that are partly filled.
+_IDLE_SEGMENTS = 4 * SEATS  # For those that are partly filled.
 _MOST_HEAP_BYTES = 2**40
 
 FAN_OUT = 16
@@ -86,7 +91,7 @@ class FrameRing:
 
     @property
     def is_packed(self) -> bool:
-        """Whether the frames are compressed, and so lie in the heap and not in slots."""
+        """Whether the frames are compressed, and so all lie in the heap."""
         return not self.slots
 
 
@@ -94,16 +99,12 @@ class FrameRing:
 class HeapLayout:
     """Equal segments at the end of the file. A frame's id is its segment's id, then its offset."""
 
-    last_open: int  # For each seat, one more than the ids of the two segments that it last took.
+    open_segments: int
     start: int
     segment_bytes: int
+    per_row: int  # So many empty segments are enough for any one row.
     least: int  # Segments that a new block has.
     most: int  # Enough for a full buffer in which nothing is shared or compresses.
-
-    @property
-    def per_row(self) -> int:
-        """How many empty segments are enough for any one row."""
-        return self.least - 1
 
     @property
     def offset_bits(self) -> int:
@@ -115,12 +116,16 @@ class HeapLayout:
         """The low bits of a segment's id are its place, and the rest count its reuses."""
         return self.most.bit_length()
 
+    def fitting(self, frame_bytes: int) -> int:
+        """How many raw frames fit in a segment. Before version 3 that may be none."""
+        return (self.segment_bytes - SEGMENT_HEADER) // raw_bytes(frame_bytes)
+
     def end(self, segments: int) -> int:
         return self.start + segments * self.segment_bytes
 
 
 class BlockLayout:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, version: int) -> None:
         self.nbytes = 0
         self.control = self._take(CONTROL_WORDS * WORD)
         self.seats = self._take(SEATS * SEAT_WORDS * WORD)
@@ -139,7 +144,7 @@ class BlockLayout:
         ]
         self.levels = _level_starts(settings.capacity)
         self.trees = {kind: self._take(4 * self.levels[-1]) for kind in _tree_kinds(settings)}
-        self.heap = self._place_heap(settings.capacity)
+        self.heap = self._place_heap(settings.capacity, version) if self.rings else None
 
     def _take(self, nbytes: int) -> int:
         offset = self.nbytes
@@ -167,23 +172,41 @@ class BlockLayout:
         places = map(self._take, (WORD, slots * TAG_BYTES, slots * frame_bytes))
         return FrameRing(leaves, field.stack, frame_bytes, pieces, slots, *places)
 
-    def _place_heap(self, capacity: int) -> HeapLayout | None:
-        largest = [  # Of each frame that one row can add.
-            align(PACKED_HEADER + ring.frame_bytes, WORD)
-            for ring in self.rings
-            if ring.is_packed
+    def _place_heap(self, capacity: int, version: int) -> HeapLayout:
+        packed = [ring for ring in self.rings if ring.is_packed]
+        is_old = version < 3 and bool(packed)
+        sizes = [  # Of each frame that one row can add.
+            raw_bytes(ring.frame_bytes)
+            for ring in (packed if is_old else self.rings)
             for _ in range(ring.stack * len(ring.leaves))
         ]
-        if not largest:
-            return None
-        room = max(_FRAMES_PER_SEGMENT * max(largest), _LEAST_SEGMENT_BYTES)
+        largest, frames = max(sizes), _FRAMES_PER_SEGMENT
+        if not is_old:
+            frames = min(frames, max(_LARGE_SEGMENT_BYTES // largest, _LARGE_FRAMES_PER_SEGMENT))
+        room = max(frames * largest, _LEAST_SEGMENT_BYTES)
         segment_bytes = align(SEGMENT_HEADER + room, SECTION)
-        per_row = sum(largest) / (room - max(largest))
-        least = 2 + math.ceil(per_row)
-        most = math.ceil(1.25 * per_row * capacity) + _IDLE_SEGMENTS
-        most = max(min(most, _MOST_HEAP_BYTES // segment_bytes), least)
-        last_open = self._take(2 * WORD * LAST_OPEN_SEATS)
-        return HeapLayout(last_open, self._take(least * segment_bytes), segment_bytes, least, most)
+        share = sum(sizes) / (room - largest)
+        per_row = 1 + math.ceil(share)
+        most = math.ceil(1.25 * share * capacity) + _IDLE_SEGMENTS
+        most = max(min(most, _MOST_HEAP_BYTES // segment_bytes), per_row + 1)
+        start = self.nbytes + WORD * OPEN_SEGMENTS
+        least = per_row + 1 if packed else 0
+        heap = HeapLayout(self.nbytes, start, segment_bytes, per_row, least, most)
+        if packed:  # Else all of the heap lies past the body, and the file has none of it yet.
+            self.nbytes = heap.end(least)
+        return heap
+
+
+def versions_of(settings: Settings) -> tuple[int, ...]:
+    """Those that a block or checkpoint with these settings can have. A new one gets the last."""
+    schema = settings.schema
+    first = 2 if schema.mutable or any(leaf.is_compressed for leaf in schema.leaves) else 1
+    return (first, 3) if frame_groups(schema) else (first,)
+
+
+def raw_bytes(frame_bytes: int) -> int:
+    """What a frame takes in the heap if it is not compressed."""
+    return align(PACKED_HEADER + frame_bytes, WORD)
 
 
 def align(offset: int, alignment: int) -> int:

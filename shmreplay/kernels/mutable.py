@@ -16,6 +16,7 @@ from shmreplay.kernels.tables import PADDING, Record, column_at, context_at
 
 BAD_ID = -1
 
+_UPDATED, _GONE, _BUSY = range(3)
 _ONE_UPDATE = 1 << OWNER_BITS
 _LOOK_AHEAD = 16
 
@@ -50,14 +51,14 @@ def still_current(context: Record, row: int, count: int) -> bool:
 
 
 @inline
-def _update_row(context: Record, row: int, row_id: int, index: int, changed: np.ndarray) -> bool:
+def _update_row(context: Record, row: int, row_id: int, index: int, changed: np.ndarray) -> int:
     word = row + context.version_word
     # Pairs with the swap in start_anew(): who sees that count also sees the writer's claim.
     version = atomics.load_acquire(word)
-    if version & OWNER_MASK or not ring.holds(row, row_id):
-        return False
-    if not atomics.compare_and_swap(word, version, version - context.claim):
-        return False
+    if not ring.holds(row, row_id):
+        return _GONE
+    if version & OWNER_MASK or not atomics.compare_and_swap(word, version, version - context.claim):
+        return _BUSY
     # Pairs with the fence in still_current(): who saw any new byte sees that the count had moved.
     atomics.fence_release()
     odd = version >> OWNER_BITS & 1
@@ -68,7 +69,7 @@ def _update_row(context: Record, row: int, row_id: int, index: int, changed: np.
         column = column_at(context.columns, changed[number])
         copy_bytes(new + column.offset, column.source + index * column.nbytes, column.nbytes)
     atomics.store_release(word, version + _ONE_UPDATE)  # Pairs with the load in current().
-    return True
+    return _UPDATED
 
 
 @inline
@@ -83,21 +84,23 @@ def _is_new(seen: np.ndarray, row_id: int) -> bool:
 
 @kernel(INT, INTS, INTS, INT, INTS, nogil=False)
 def update_rows(
-    address: int, ids: np.ndarray, changed: np.ndarray, values: int, seen: np.ndarray
-) -> int:
-    """Set the columns `changed` of these rows. Return how many rows that was, or `BAD_ID`.
+    address: int, ids: np.ndarray, changed: np.ndarray, values: int, room: np.ndarray
+) -> tuple[int, int]:
+    """Set the columns `changed` of these rows. Return how many, or `BAD_ID`, and how many are busy.
 
-    `values` is the address of a list of their arrays, which Python has checked.
+    `values` is the address of a list of their arrays, which Python has checked. `room` has three
+    zeros for each id and one more, and then starts with the positions of the busy rows.
     """
     context = context_at(address, 0)
     lowest, head = ring.live_range(context)
     for index in range(len(ids)):
         if not PADDING <= ids[index] < head:
-            return BAD_ID
+            return BAD_ID, 0
     for number in range(len(changed)):
         column_at(context.columns, changed[number]).source = inputs.data_of_item(values, number)
     thread = inputs.release_gil() if len(ids) * context.copy_bytes > inputs.BRIEF_BYTES else 0
-    view, updated = ring.view_from(context, lowest), 0
+    view, seen = ring.view_from(context, lowest), room[len(ids) :]
+    updated = busy = 0
     ring.enter(context)
     # From the back, so that of a repeated id only the last value is ever stored.
     for index in range(len(ids) - 1 + _LOOK_AHEAD, -1, -1):
@@ -106,10 +109,13 @@ def update_rows(
         prefetch_to_write(upcoming + context.version_word)
         prefetch_to_write(upcoming + context.slot_bytes - 1)
         if index < len(ids) and ids[index] >= lowest and _is_new(seen, ids[index]):
-            updated += _update_row(
-                context, ring.row_in(view, ids[index]), ids[index], index, changed
-            )
+            row = ring.row_in(view, ids[index])
+            outcome = _update_row(context, row, ids[index], index, changed)
+            updated += outcome == _UPDATED
+            if outcome == _BUSY:
+                room[busy] = index
+                busy += 1
     ring.leave(context)
     if thread:
         inputs.take_gil(thread)
-    return updated
+    return updated, busy

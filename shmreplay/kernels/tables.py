@@ -75,7 +75,6 @@ CONTEXT, CONTEXT_RECORD, context_at = table(
     "copy_bytes",  # and the distance between their two copies.
     "known_objects",
     "tally",  # Where this process counts its rows.
-    "crowded",  # Set when rows expire early for want of room for frames.
     "refresh",  # Hooks.
     "store_stacks",
     floats=("alpha", "eps", "priority_limit"),
@@ -96,6 +95,8 @@ COLUMN, _, column_at = table(
     "axis_count",
     "converted",  # Room for an input that had to be converted, in bytes.
     "converted_bytes",
+    "exponent",  # For a float flag: which 16 bits of a value have its exponent,
+    "exponent_mask",  # and which of those bits.
     "source",  # The current call's input.
 )
 
@@ -108,7 +109,6 @@ RING, RING_RECORD, ring_at = table(
     "twin",
     "watched",  # Whether a changed stack is a break in the episode.
     "carry",  # Where a stream keeps the frame ids of its last stack,
-    "history",  # the ids of its last `stack` rows, oldest first,
     "recent",  # and, if they are compressed, its last frames.
     "planes",  # Room for one stack, frame after frame.
     "addresses",  # Room for the address of each frame of two stacks.
@@ -121,21 +121,21 @@ RING, RING_RECORD, ring_at = table(
     "tags",
     "frames",
     "slots",
-    "heap",  # For compressed ones.
-    "unpacked",  # The last frames that this thread read.
+    "probes",  # How many slots to try before the heap.
+    "heap",
+    "unpacked",  # For compressed ones: the last that this thread read.
     "packing",  # Room for the changes of one frame.
 )
 
-# One thread's view of the heap of compressed frames.
+# The heap of frames.
 HEAP, _, heap_at = table(
     "control",
     "start",
     "segment_bytes",
     "offset_bits",
     "index_bits",
-    "last_open",
-    "open_keys",  # The ids of the two segments that this thread appends to, or -1.
-    "open_patches",
+    "open_segments",
+    "groups",  # Into how many groups the writers fall, each with open segments of its own.
 )
 
 # The start of a stream's state; the carried values follow it.

@@ -4,7 +4,7 @@ import numpy as np
 
 from shmreplay.kernels import atomics, inputs, mutable, priorities, ring, sumtree
 from shmreplay.kernels.flags import all_flagged
-from shmreplay.kernels.frames.operations import HELD, NO_FREE_SLOT
+from shmreplay.kernels.frames.operations import HELD, NO_FREE_SLOT, NO_ROOM
 from shmreplay.kernels.frames.stacks import CHANGED, call_store_stacks
 from shmreplay.kernels.jit import FLOATS, INT, INTS, inline, kernel, routine
 from shmreplay.kernels.layout import (
@@ -12,6 +12,7 @@ from shmreplay.kernels.layout import (
     BREAKS,
     EPISODES,
     FLOOR,
+    FULL,
     HEAD,
     NEXT_LINK,
     PREVIOUS_LINK,
@@ -32,9 +33,9 @@ from shmreplay.kernels.tables import (
 
 # Outcomes of write_rows(), besides the reasons in `frames.operations`. Any other is the index of
 # a value that Python must convert.
-WRITTEN = -4
-WRITTEN_BUT_CROWDED = -5
+WRITTEN = -5
 BAD_PRIORITY = -6
+BAD_FLAG = -7
 
 Progress = tuple[int, int, int, int]  # The outcome, rows done, and the range of ids not yet used.
 
@@ -78,6 +79,13 @@ def _set_link(context: Record, row_id: int, was_ended: bool, successor: int, end
 
 
 @inline
+def _is_full(context: Record) -> bool:
+    """Whether the last write found no memory. New ids would then only push stored rows out."""
+    full = atomics.load_relaxed(context.control + WORD * FULL)
+    return full != 0 and full == ring.live_range(context)[0] + 1
+
+
+@inline
 def _take_ids(context: Record, wanted: int) -> int:
     first = atomics.fetch_add(context.control + WORD * HEAD, wanted)
     # Each claim waits for all earlier stores, so ask for the lines now, and for the next call's.
@@ -93,7 +101,7 @@ def _write(
     streams: int,
     stream_bytes: int,
     ids: np.ndarray,
-    lanes: np.ndarray,
+    env_indices: np.ndarray,
     given: np.ndarray,
     marks: np.ndarray,
     index: int,
@@ -106,7 +114,7 @@ def _write(
     refused = highest = added = episodes = breaks = 0
     outcome, held = NO_FREE_SLOT, ring.first_held(context) if next_id < end_id else 0
     while index < len(ids) and refused <= context.capacity + IDS_AT_ONCE:
-        address = streams + stream_bytes * (lanes[index] if len(lanes) else index)
+        address = streams + stream_bytes * (env_indices[index] if len(env_indices) else index)
         stream = stream_at(address, 0)
         if stream.drop:
             stream.drop, ids[index] = 0, PADDING
@@ -114,13 +122,16 @@ def _write(
             continue
         # A signal handler may have added to the stream while this call was stopped.
         if next_id == end_id or (stream.started and next_id < stream.last):
+            if context.ring_count and _is_full(context):
+                outcome = NO_ROOM
+                break
             sumtree.refresh(context, slots, touched)
             touched, wanted = np.int64(0), np.int64(1)
             for later in range(
                 index + 1, min(len(ids), index + min(IDS_AT_ONCE, context.capacity))
             ):
-                lane = lanes[later] if len(lanes) else later
-                wanted += 1 - stream_at(streams + stream_bytes * lane, 0).drop
+                env = env_indices[later] if len(env_indices) else later
+                wanted += 1 - stream_at(streams + stream_bytes * env, 0).drop
             next_id = _take_ids(context, wanted)
             end_id, held = next_id + wanted, ring.first_held(context)
         if next_id - context.capacity >= held:
@@ -180,9 +191,7 @@ def _write(
     if episodes:
         atomics.fetch_add(context.control + WORD * EPISODES, episodes)
         atomics.fetch_add(context.control + WORD * BREAKS, breaks)
-    if index == len(ids):
-        outcome, context.crowded = WRITTEN_BUT_CROWDED if context.crowded else WRITTEN, 0
-    return outcome, index, next_id, end_id
+    return WRITTEN if index == len(ids) else outcome, index, next_id, end_id
 
 
 @kernel(INT, INT, INT, INT, INTS, INTS, FLOATS, INTS, INT, INT, INT, nogil=False)
@@ -192,7 +201,7 @@ def write_rows(
     streams: int,
     stream_bytes: int,
     ids: np.ndarray,
-    lanes: np.ndarray,
+    env_indices: np.ndarray,
     given: np.ndarray,
     marks: np.ndarray,
     index: int,
@@ -201,10 +210,10 @@ def write_rows(
 ) -> Progress:
     """Store input rows, and fill in their `ids`.
 
-    `values` is the address of a list with one item per column. Row i continues stream `lanes[i]`,
-    or stream i; `stream_bytes=0` makes them all one. `given` has no priority, one, or one per row.
-    `marks`, if not empty, says where episodes start and end, in place of the values. The last
-    three arguments are zeros, or the `Progress` of a call that had to stop.
+    `values` is the address of a list with one item per column. Row i continues stream
+    `env_indices[i]`, or stream i; `stream_bytes=0` makes them all one. `given` has no priority,
+    one, or one per row. `marks`, if not empty, says where episodes start and end, in place of the
+    values. The last three arguments are zeros, or the `Progress` of a call that had to stop.
     """
     context = context_at(address, 0)
     misfit = inputs.find_sources(context, values, len(ids))
@@ -212,10 +221,14 @@ def write_rows(
         return misfit, index, next_id, end_id
     if not priorities.all_valid(given, context.priority_limit):
         return BAD_PRIORITY, index, next_id, end_id
+    if inputs.is_not_finite(context.terminated, len(ids)) or inputs.is_not_finite(
+        context.truncated, len(ids)
+    ):
+        return BAD_FLAG, index, next_id, end_id
     thread = inputs.release_gil() if len(ids) * context.value_bytes > inputs.BRIEF_BYTES else 0
     ring.enter(context)
     progress = _write(
-        context, streams, stream_bytes, ids, lanes, given, marks, index, next_id, end_id
+        context, streams, stream_bytes, ids, env_indices, given, marks, index, next_id, end_id
     )
     ring.leave(context)
     if thread:
@@ -224,10 +237,10 @@ def write_rows(
 
 
 @kernel(INT, INT, INT, INTS, nogil=False)
-def end_episodes(address: int, streams: int, stream_bytes: int, lanes: np.ndarray) -> None:
+def end_episodes(address: int, streams: int, stream_bytes: int, env_indices: np.ndarray) -> None:
     context = context_at(address, 0)
-    for index in range(len(lanes)):
-        stream = stream_at(streams + stream_bytes * lanes[index], 0)
+    for index in range(len(env_indices)):
+        stream = stream_at(streams + stream_bytes * env_indices[index], 0)
         if stream.open:
             _set_link(context, stream.last, False, stream.last, True)
             atomics.fetch_add(context.control + WORD * EPISODES, 1)

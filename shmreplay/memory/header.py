@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from shmreplay.errors import FormatError
 from shmreplay.memory.system import OpenFile
+from shmreplay.support.text import printable
 
 MAGIC = b"SHMRPLAY"
-LAYOUT_VERSIONS = (1, 2)
-GROWS_FROM = 2  # From this version on, a file may go on past its body.
+LAYOUT_VERSIONS = (1, 2, 3)
 MAX_JSON_BYTES = 32 << 20
 PAGE = 4096
 
@@ -54,12 +54,12 @@ def read(file: OpenFile, path: str) -> Header:
     _, version, json_bytes, body_bytes, checksum = _PREFIX.unpack(prefix)
     if version not in LAYOUT_VERSIONS:
         raise FormatError(
-            f"{path} has layout version {version} and this release reads versions up to "
-            f"{LAYOUT_VERSIONS[-1]}. Use the release that made it; save() and load() move rows "
+            f"{printable(path)} has layout version {version} and this release reads versions up "
+            f"to {LAYOUT_VERSIONS[-1]}. Use the release that made it; save() and load() move rows "
             "to later ones."
         )
     size, expected = os.fstat(descriptor).st_size, _body_offset(json_bytes) + body_bytes
-    if json_bytes > MAX_JSON_BYTES or size < expected or (size > expected and version < GROWS_FROM):
+    if json_bytes > MAX_JSON_BYTES or size < expected:  # A file may go on past its body.
         raise damaged(path, f"it has {size:,} bytes and its header asks for {expected:,}")
     text = os.pread(descriptor, json_bytes, _PREFIX.size)
     if zlib.crc32(text) != checksum:
@@ -76,7 +76,7 @@ def read(file: OpenFile, path: str) -> Header:
 
 
 def damaged(path: str, reason: str) -> FormatError:
-    return FormatError(f"{path} is damaged: {reason}. Remove it and load a checkpoint.")
+    return FormatError(f"{printable(path)} is damaged: {reason}. Remove it and load a checkpoint.")
 
 
 def _body_offset(json_bytes: int) -> int:

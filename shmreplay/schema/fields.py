@@ -72,8 +72,8 @@ class Frames(Field):
         dtype: Any NumPy bool, integer or float dtype.
         stack: How many frames `shape[axis]` splits into.
         axis: The axis along which they are stacked.
-        spare: Extra room for the frames at episode starts, as a fraction of the capacity. It plays
-            no part with `compress`.
+        spare: Room that is reserved at the start for the extra frames of episode starts, as a
+            fraction of the capacity. More is taken if they need it. Ignored with `compress`.
         compress: Store frames without loss as their differences from earlier ones. The buffer then
             starts small and takes memory as its rows need it.
         mutable: Must be False, since rows share their frames.

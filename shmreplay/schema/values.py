@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shmreplay.errors import SchemaError
-from shmreplay.schema.leaves import Leaf
+from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support.arrays import FLOAT64, INT64, squeezed, to_array
 from shmreplay.support.nested import Path
 
@@ -167,6 +167,15 @@ def as_priorities(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be finite numbers of at least 0, got {value!r:.80}")
     return array.astype(FLOAT64, "C")
+
+
+def bad_flag(schema: Schema, listed: list[Any]) -> SchemaError:
+    flags = {flag.label: to_array(listed[schema.leaves.index(flag)]) for flag in schema.flags}
+    label = next(label for label, flag in flags.items() if not np.isfinite(flag).all())
+    return SchemaError(
+        f"field {label!r} ends episodes, and has NaN or infinity, which is neither set nor unset. "
+        "Nothing was stored. Pass 0 for a step that has no flag, as np.nan_to_num() does."
+    )
 
 
 def bad_priority(priorities: np.ndarray, limit: float) -> ValueError:

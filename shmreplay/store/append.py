@@ -10,14 +10,34 @@ import numpy as np
 
 from shmreplay.errors import ReplayError, SchemaError
 from shmreplay.kernels import inputs, tables, write
+from shmreplay.kernels.frames.operations import HELD, NO_OVERFLOW, NO_ROOM
+from shmreplay.kernels.layout import FULL
 from shmreplay.kernels.write import WRITTEN
 from shmreplay.schema import values
-from shmreplay.store import pacing, recovery
+from shmreplay.store import holds, pacing, recovery
 from shmreplay.store.context import KernelContext
-from shmreplay.store.obstacles import Obstacles
-from shmreplay.store.store import warn_crowded
-from shmreplay.store.streams import Streams
-from shmreplay.support.arrays import INT64, NO_FLOATS, NO_INTS, squeezed
+from shmreplay.store.store import Store
+from shmreplay.support import waiting
+from shmreplay.support.arrays import INT64, NO_FLOATS, NO_INTS, address_of, aligned_zeros, squeezed
+
+_PATIENCE = 0.5  # For a free slot: long enough for a descheduled writer to finish its row.
+
+
+class Streams:
+    """Where each of some streams left off. It is private memory, which only kernels change."""
+
+    def __init__(self, context: KernelContext, count: int, autoreset: bool = False) -> None:
+        self.stride = context.scratch.stream_bytes
+        self._memory = np.zeros(0, np.uint8)
+        self.grow(context.store, count)
+        self.states["autoreset"] = autoreset
+
+    def grow(self, store: Store, count: int) -> None:
+        memory = aligned_zeros(count * self.stride)
+        memory[: len(self._memory)] = self._memory
+        self._memory = memory
+        self.address = address_of(memory)
+        self.states = np.ndarray(count, tables.STREAM, memory, strides=(self.stride,))
 
 
 class Appender:
@@ -59,10 +79,12 @@ class Appender:
             raise SchemaError(f"{error} {counted}") from None
         return ids
 
-    def end_episodes(self, streams: Streams | None = None, lanes: np.ndarray | None = None) -> None:
+    def end_episodes(
+        self, streams: Streams | None = None, env_indices: np.ndarray | None = None
+    ) -> None:
         streams = streams or self._stream
-        lanes = np.arange(len(streams.states)) if lanes is None else lanes
-        write.end_episodes.run(self._address, streams.address, streams.stride, lanes)
+        env_indices = np.arange(len(streams.states)) if env_indices is None else env_indices
+        write.end_episodes.run(self._address, streams.address, streams.stride, env_indices)
 
     def listed(self, rows: Any, keywords: dict[str, Any]) -> list[Any]:
         """One value for each leaf of the schema."""
@@ -84,7 +106,7 @@ class Appender:
         ids: np.ndarray,
         streams: Streams,
         stride: int,
-        lanes: np.ndarray,
+        env_indices: np.ndarray,
         priority: Any,
         marks: np.ndarray = NO_INTS,
         paced: bool = True,
@@ -107,7 +129,7 @@ class Appender:
                 streams.address,
                 stride,
                 ids,
-                lanes,
+                env_indices,
                 given,
                 marks,
                 done,
@@ -123,12 +145,15 @@ class Appender:
                 misfits += 1
             elif outcome == write.BAD_PRIORITY:
                 raise values.bad_priority(given, self._store.settings.priority_limit)
-            elif outcome == write.WRITTEN_BUT_CROWDED:
-                warn_crowded(self._store)
-                return next_id
+            elif outcome == write.BAD_FLAG:
+                raise values.bad_flag(self._schema, listed)
             else:
-                obstacles = obstacles or Obstacles(self.context)
-                obstacles.clear(outcome, done, next_id)
+                obstacles = obstacles or _Obstacles(self.context)
+                try:
+                    obstacles.clear(outcome, done, end_id)
+                except BaseException:
+                    self._store.note_holes(end_id)
+                    raise
 
     def _convert(self, listed: list[Any], count: int | None, index: int, rest_too: bool) -> None:
         rows = () if count is None else (count,)
@@ -144,6 +169,63 @@ class Appender:
                 f"got shape {given.shape}"
             )
         return given.ravel()
+
+
+class _Obstacles:
+    """What one call does when its kernel has had to stop."""
+
+    def __init__(self, context: KernelContext) -> None:
+        self._context = context
+        self._store = context.store
+        self._blocked: tuple[int, float] | None = None  # At which row, and since when.
+        self._searched_at: int | None = None  # The row for which every slot was tried.
+
+    def clear(self, reason: int, written: int, end_id: int) -> None:
+        """Return when the kernel is worth another try."""
+        if reason == HELD:
+            holds.wait_for_progress(self._store)
+        elif reason == NO_ROOM:
+            self._make_room(written, end_id)
+        elif reason == NO_OVERFLOW:
+            raise no_overflow(f"The call ended after {written} rows.")
+        else:
+            self._wait_for_a_slot(written)
+
+    def _make_room(self, written: int, end_id: int) -> None:
+        store = self._store
+        assert store.heap
+        lowest, held = store.live_range()[0], holds.first_held(store)
+        found = store.heap.find_room(lowest if held is None else min(lowest, held))
+        self._context.rings.search_slots(everywhere=not found)
+        if found:
+            store.control[FULL] = 0
+        elif held is not None and held < lowest:
+            holds.wait_for_progress(store)
+        elif self._searched_at != written:
+            self._searched_at = written
+        else:
+            store.control[FULL] = store.live_range()[0] + 1
+            store.note_holes(end_id)  # Now, for the numbers in the message.
+            raise store.out_of_memory(f"The call ended after {written} rows.")
+
+    def _wait_for_a_slot(self, written: int) -> None:
+        if self._blocked is None or self._blocked[0] != written:
+            self._blocked = written, monotonic()
+        if monotonic() - self._blocked[1] > _PATIENCE:
+            raise ReplayError(
+                f"paused writers hold every slot of this buffer, so the call ended after {written} "
+                f"rows. Raise the capacity of {self._store.capacity} above the number of writers."
+            )
+        recovery.probe(self._context)
+        waiting.poll(lambda: False, waiting.FIRST_PAUSE)
+
+
+def no_overflow(outcome: str) -> ReplayError:
+    return ReplayError(
+        "this buffer is from an older release, and has plain frames beside much smaller compressed "
+        f"ones, so its room for the plain ones cannot grow. {outcome} Copy it into a new buffer "
+        "with extend_from()."
+    )
 
 
 @functools.cache

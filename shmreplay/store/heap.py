@@ -1,4 +1,4 @@
-"""The heap of compressed frames from Python's side: how large it is, and making it larger."""
+"""The heap of frames from Python's side: how large it is, and making it larger."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from shmreplay.kernels import layout
 from shmreplay.kernels.frames.heap import TAKEN
 from shmreplay.kernels.layout import HAND, SEGMENTS, HeapLayout
 from shmreplay.kernels.words import raise_word
+from shmreplay.memory import room
 from shmreplay.memory.block import Block
 
 _SHARE = 64  # It grows by this part of its size, and only if less than that part is free.
@@ -37,10 +38,8 @@ class Heap:
 
     def segments(self) -> np.ndarray:
         """The bytes of those that the file has."""
-        count = self._control[SEGMENTS]
-        return self.body[self.layout.start : self.layout.end(count)].reshape(
-            count, -1 if count else 0
-        )
+        end = self.layout.end(self._control[SEGMENTS])
+        return self.body[self.layout.start : end].reshape(-1, self.layout.segment_bytes)
 
     def headers(self) -> np.ndarray:
         place = self.body, self.layout.start, (self.layout.segment_bytes,)
@@ -64,25 +63,32 @@ class Heap:
         users, count = headers["last_user"], len(headers)
         free = np.flatnonzero(((users <= lowest) | (users == TAKEN)) & (headers["owner"] == 0))
         if len(free) < needed or len(free) * _SHARE < count:
-            while self.grow(count // _SHARE) and self._control[SEGMENTS] - count < needed:
-                pass
+            # What a row had stored before it ran out is lost, so wide rows must run out rarely.
+            wanted = min(count // _SHARE, _MOST_GROWTH_BYTES // self.layout.segment_bytes)
+            wanted = max(wanted, min(_WIDE_ROWS * (needed - 2), count), needed)
+            if self._block.in_memory:
+                wanted = int(min(wanted, room.free_to_grow() / self.layout.segment_bytes))
+            self.grow_to(count + wanted)
             free = np.append(np.arange(count, self._control[SEGMENTS]), free)
         if len(free) >= needed:
             self._control[HAND] = int(free[0])
         return len(free) >= needed
 
-    def grow(self, segments: int) -> bool:
-        """Add up to this many segments, and at least a row's, unless there is no room."""
-        count, segment_bytes = self._control[SEGMENTS], self.layout.segment_bytes
-        # What a row had stored before it ran out is lost, so wide rows must run out rarely.
-        least = max(self.layout.per_row, _WIDE_ROWS * (self.layout.per_row - 2))
-        wanted = max(min(segments, _MOST_GROWTH_BYTES // segment_bytes), least)
-        if self._in_file() == count < self.layout.most:  # Else another writer has appended.
-            self._block.grow(self.body, wanted * segment_bytes)
+    def grow_to(self, segments: int) -> bool:
+        """Have this many segments, or as many as there is room for. Return whether it has."""
+        while (count := self._in_file()) < min(segments, self.layout.most):
+            end = self.layout.end(min(segments, self.layout.most))
+            before = self._body_bytes()
+            self._block.grow(self.body, max(min(end - before, _MOST_GROWTH_BYTES), 0))
+            if self._body_bytes() == before < end:
+                break
         # Pairs with the load in segment_at(): the pages are there before anybody hears of them.
-        raise_word.run(np.asarray(self._control), SEGMENTS, self._in_file())
-        return self._control[SEGMENTS] > count
+        raise_word.run(np.asarray(self._control), SEGMENTS, count)
+        return count >= segments
+
+    def _body_bytes(self) -> int:
+        return self._block.nbytes - self._block.header.body_offset
 
     def _in_file(self) -> int:
-        nbytes = self._block.nbytes - self._block.header.body_offset - self.layout.start
-        return min(nbytes // self.layout.segment_bytes, self.layout.most)
+        segments = (self._body_bytes() - self.layout.start) // self.layout.segment_bytes
+        return min(max(segments, 0), self.layout.most)

@@ -32,6 +32,10 @@ def update(context: KernelContext, ids: Any, priorities: Any) -> int:
         check_shapes(ids, priorities)
     applied = kernels.update_priorities.run(context.address, ids.ravel(), singles, doubles)
     if applied >= 0:
+        if context.store.update_logs:
+            for reference in context.store.update_logs.copy():
+                if (log := reference()) is not None:
+                    log.append(ids.flatten())
         return applied
     if applied == kernels.BAD_PRIORITY:
         raise values.bad_priority(priorities.astype(FLOAT64), settings.priority_limit)
@@ -41,8 +45,9 @@ def update(context: KernelContext, ids: Any, priorities: Any) -> int:
 def check(context: KernelContext, ids: np.ndarray, priorities: np.ndarray) -> None:
     """Raise what `update` would, for a caller that must change all of several buffers or none."""
     limit = context.store.settings.priority_limit
-    if len(ids) and not (priorities.min() >= 0 and priorities.max() <= limit):
-        raise values.bad_priority(priorities, limit)
+    limits = np.where(ids == PADDING, np.inf, limit)
+    if not (valid := (priorities >= 0) & (priorities <= limits)).all():
+        raise values.bad_priority(priorities[~valid], limit)
     check_issued(context, ids)
 
 

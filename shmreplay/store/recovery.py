@@ -13,13 +13,11 @@ import numpy as np
 from shmreplay.kernels import upkeep
 from shmreplay.kernels.layout import (
     ENTERED,
-    LAST_USER,
     LEFT,
     OWNER_MASK,
     PID,
     REPAIRED,
     REPAIRS,
-    SEAT_STREAMS,
     STAMP,
     TAG_BYTES,
     WORD,
@@ -62,8 +60,7 @@ def probe(context: KernelContext) -> None:
                     seats.next_probe = 0.0
                     return
                 if dead:
-                    seats.table[seat, [PID, SEAT_STREAMS]] = 0
-    seats.publish_streams()
+                    seats.table[seat, PID] = 0
 
 
 def repair(context: KernelContext, seat: int, dead: bool, deadline: float = math.inf) -> bool:
@@ -117,10 +114,8 @@ def _free_claims(context: KernelContext, claim: int, piece: slice) -> None:
         versions[versions & OWNER_MASK == -claim] &= ~OWNER_MASK
     for ring in places.rings:
         if not ring.is_packed:
-            tags = store.records(ring.tags, ring.slots, TAG_BYTES)[piece]
-            for index in np.flatnonzero(tags[:, STAMP] == claim).tolist():
-                upkeep.tidy.run(context.address, int(tags[index, LAST_USER // WORD]), 0, 0)
-                tags[index, STAMP] = 0
+            stamps = store.records(ring.tags, ring.slots, TAG_BYTES)[piece, STAMP]
+            stamps[stamps == claim] = 0
     if store.heap:
         owners = store.heap.headers()["owner"][piece]
         owners[owners == claim] = 0

@@ -1,19 +1,24 @@
 """One open buffer block: its settings, its counters and its table of handles."""
 
+import weakref
+from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from shmreplay.errors import ClosedError
 from shmreplay.kernels import layout
-from shmreplay.kernels.layout import FIRST_HOLE, FLOOR, HEAD, LOADED_HOLES, WORD, BlockLayout
-from shmreplay.memory import header
+from shmreplay.kernels.layout import FLOOR, FULL, HEAD, HOLES_END, WORD, BlockLayout
+from shmreplay.kernels.words import raise_word
+from shmreplay.memory import header, room
 from shmreplay.memory.block import Block
 from shmreplay.memory.names import Directory
 from shmreplay.settings import Settings
 from shmreplay.store.heap import Heap
 from shmreplay.store.seats import Seats
+from shmreplay.support.arrays import NO_INTS
 from shmreplay.support.lazy import lazy
 from shmreplay.support.warning import warn
 
@@ -26,6 +31,8 @@ COUNTERS = {
 }
 
 _IMAGE_BYTES = 2048
+_IDS_AT_ONCE = 65_536
+_FITTING_SHARE = 0.9  # Of the rows that did fit, since rows vary and segments are reused whole.
 
 
 class Store:
@@ -39,8 +46,11 @@ class Store:
         except (ValueError, KeyError, TypeError) as error:
             raise header.damaged(block.path, f"its settings are invalid ({error})") from None
         self.capacity = self.settings.capacity
-        self.layout = BlockLayout(self.settings)
-        if (self.layout.nbytes, self.settings.version) != (len(block.body), block.header.version):
+        self.version = block.header.version
+        self.layout = BlockLayout(self.settings, self.version)
+        nbytes = len(block.body) if self.layout.heap else block.nbytes - block.header.body_offset
+        fits = self.layout.nbytes == nbytes == len(block.body)
+        if not fits or self.version not in layout.versions_of(self.settings):
             raise header.damaged(block.path, "its size does not match its settings")
         self.control = self.words(self.layout.control, layout.CONTROL_WORDS).data
         table = self.words(self.layout.seats, layout.SEATS * layout.SEAT_WORDS)
@@ -48,12 +58,19 @@ class Store:
         self.heap = Heap(block, self.layout.heap, self.control) if self.layout.heap else None
         self.body = self.heap.body if self.heap else block.body
         self.closed = False
+        # Those of this handle's `Rank` selectors, which take the ids of each priority update.
+        self.update_logs: list[weakref.ref[deque[np.ndarray]]] = []
         self._warned: set[str] = set()
+        self._holes = 0, 0, NO_INTS  # HOLES_END and ADDED when they were listed, and their ids.
         self._check_counters()
 
     @classmethod
     def create(
-        cls, settings: Settings, fill: Callable[["Store"], None] | None = None, **where: Any
+        cls,
+        settings: Settings,
+        fill: Callable[["Store"], None] | None = None,
+        version: int | None = None,
+        **where: Any,
     ) -> "Store":
         """Make a block. `fill` writes its first contents before anybody else can attach."""
 
@@ -67,8 +84,9 @@ class Store:
         smaller = "Or lower the capacity."
         if any(x.nbytes > _IMAGE_BYTES and not x.is_compressed for x in settings.schema.leaves):
             smaller = "Or lower the capacity, or declare images as Frames(..., compress=True)."
-        options = {"version": settings.version, "smaller": smaller, **where}
-        nbytes = BlockLayout(settings).nbytes
+        version = version or layout.versions_of(settings)[-1]
+        options = {"version": version, "smaller": smaller, **where}
+        nbytes = BlockLayout(settings, version).nbytes
         return cls(Block.create(KIND, settings.to_json(), nbytes, fill_block, **options))
 
     @classmethod
@@ -94,8 +112,46 @@ class Store:
 
     def size(self) -> int:
         lowest, head = self.live_range()
-        holes = self.control[LOADED_HOLES] if lowest <= self.control[FIRST_HOLE] else 0
-        return max(head - lowest - holes, 0)
+        if lowest < self.control[HOLES_END]:
+            return max(head - lowest - self._count_holes(lowest), 0)
+        return head - lowest
+
+    def note_holes(self, end: int) -> None:
+        """Some ids below `end` will never have a row."""
+        raise_word.run(np.asarray(self.control), HOLES_END, end)
+
+    def frame_bytes_per_row(self) -> int:
+        """What a stored row takes for its frames, on average."""
+        lowest, nbytes = self.live_range()[0], 0
+        if self.heap:
+            used = np.count_nonzero(self.heap.headers()["last_user"] > lowest)
+            nbytes = int(used) * self.heap.layout.segment_bytes
+        for ring in self.layout.rings:
+            if not ring.is_packed:
+                filled = min(int(self.words(ring.head, 1)[0]), ring.slots)
+                nbytes += filled * (ring.frame_bytes + layout.TAG_BYTES)
+        return nbytes // max(self.size(), 1)
+
+    def check_room(self) -> None:
+        """For one who waits for rows: raise if writers have run out of memory, and still would."""
+        if self.heap and self.control[FULL] == (lowest := self.live_range()[0]) + 1:
+            if not self.heap.find_room(lowest):
+                raise self.out_of_memory("No more rows can come.")
+            self.control[FULL] = 0
+
+    def out_of_memory(self, outcome: str) -> MemoryError:
+        assert self.heap
+        heap, size = self.heap.layout, self.size()
+        trees = 5 * len(self.layout.trees)
+        frames = self.frame_bytes_per_row() if size else self.settings.schema.value_bytes
+        need = self.layout.slot_bytes + trees + frames
+        fitting = max(int(_FITTING_SHARE * size), 1)
+        return MemoryError(
+            f"the buffer has no room for more frames, at {size:,} of its {self.capacity:,} rows. "
+            f"{outcome} A row takes about {need:,} bytes, so capacity={fitting} would fit: save() "
+            "the buffer, and load() it with that. "
+            + room.why_full(self.block.directory, heap.per_row * heap.segment_bytes)
+        )
 
     def counters(self) -> dict[str, int]:
         return {name: self.control[word] for name, word in COUNTERS.items()}
@@ -128,10 +184,22 @@ class Store:
         self.seats.leave()
         self.block.release_name()
 
+    def _count_holes(self, lowest: int) -> int:
+        """A listed id may be one that a writer was still busy with, so new rows cause a check."""
+        end, added = min(self.control[HOLES_END], self.control[HEAD]), self.control[layout.ADDED]
+        listed_end, listed_added, ids = self._holes
+        if (listed_end, listed_added) != (end, added):
+            stamps = self.records(self.layout.rows, self.capacity, self.layout.slot_bytes)[:, 0]
+            starts = range(max(listed_end, lowest), end, _IDS_AT_ONCE)
+            pieces = chain([ids], (np.arange(x, min(x + _IDS_AT_ONCE, end)) for x in starts))
+            ids = np.concatenate([x[stamps[x % self.capacity] != x + 1] for x in pieces])
+            self._holes = end, added, ids
+        return len(ids) - int(ids.searchsorted(lowest))
+
     def _frame_ratio(self) -> float | None:
-        if not self.layout.rings:
+        if not self.heap:
             return None
-        plain, actual = self.heap.sizes(self.live_range()[0]) if self.heap else (0, 0)
+        plain, actual = self.heap.sizes(self.live_range()[0])
         as_they_are = sum(
             self.size() * ring.frame_bytes for ring in self.layout.rings if not ring.is_packed
         )
@@ -149,13 +217,3 @@ class Store:
 
 def closed_error(name: str) -> ClosedError:
     return ClosedError(f"this handle of buffer {name!r} is closed. Attach again, or close later.")
-
-
-def warn_crowded(store: Store) -> None:
-    store.warn_once(
-        "spare",
-        "the frames need more room than was declared, so the oldest rows expire early and the "
-        "buffer holds fewer than its capacity. Raise spare in Frames(...): short episodes and many "
-        "envs need more, and so do stacks that do not overlap as stack= and axis= say. With "
-        "compress=True the room follows the need.",
-    )

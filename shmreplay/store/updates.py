@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay.errors import SchemaError
+from shmreplay.errors import ReplayError, SchemaError
 from shmreplay.kernels import mutable
+from shmreplay.kernels.tables import PADDING
 from shmreplay.schema import values
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.store import recovery
 from shmreplay.store.append import check_layouts, merged
 from shmreplay.store.context import KernelContext
 from shmreplay.store.priorities import never_issued
-from shmreplay.support import nested
+from shmreplay.support import nested, waiting
 
 Changes = tuple[np.ndarray, list[np.ndarray]]  # Which columns, and the values for each.
+
+PATIENCE = 2.0  # Seconds for which another updater may stay inside a row.
 
 
 def update(context: KernelContext, ids: Any, rows: Any, keywords: dict[str, Any]) -> int:
@@ -36,11 +39,49 @@ def apply(context: KernelContext, ids: np.ndarray, changes: Changes) -> int:
     check_layouts()
     if monotonic() > context.store.seats.next_probe:
         recovery.probe(context)
-    (columns, arrays), seen = changes, np.zeros(2 * ids.size + 1, np.int64)
-    updated = mutable.update_rows.run(context.address, ids.ravel(), columns, id(arrays), seen)
+    columns, arrays = changes
+    updated, busy = _try_rows(context, ids.ravel(), columns, arrays)
+    while busy is not None:
+        more, busy = _try_again(context, busy, columns, arrays)
+        updated += more
+    return updated
+
+
+def _try_rows(
+    context: KernelContext, ids: np.ndarray, columns: np.ndarray, arrays: list[np.ndarray]
+) -> tuple[int, np.ndarray | None]:
+    """How many rows changed and, if others are inside some, `ids` with only those left."""
+    room = np.zeros(3 * len(ids) + 1, np.int64)
+    updated, count = mutable.update_rows.run(context.address, ids, columns, id(arrays), room)
     if updated == mutable.BAD_ID:
         raise never_issued(context, ids)
-    return updated
+    if not count:
+        return updated, None
+    busy = np.full(len(ids), PADDING)
+    busy[room[:count]] = ids[room[:count]]
+    return updated, busy
+
+
+def _try_again(
+    context: KernelContext, ids: np.ndarray, columns: np.ndarray, arrays: list[np.ndarray]
+) -> tuple[int, np.ndarray | None]:
+    """`_try_rows` until it gets anywhere. A dead updater's rows come free with its repair."""
+    seats, deadline = context.store.seats, monotonic() + PATIENCE
+    while True:
+        updated, busy = _try_rows(context, ids, columns, arrays)
+        if updated or busy is None:
+            return updated, busy
+        if not seats.next_probe:  # A repair is under way.
+            deadline = monotonic() + PATIENCE
+        elif monotonic() > deadline:
+            raise ReplayError(
+                f"another process has been paused inside an update of the rows with ids "
+                f"{busy[busy != PADDING]} for {PATIENCE:g} s, so those did not change. The other "
+                "rows did. Resume or end that process, and update again."
+            )
+        if monotonic() > seats.next_probe:
+            recovery.probe(context)
+        waiting.poll(lambda: False, waiting.FIRST_PAUSE)
 
 
 def _leaves(schema: Schema, rows: Any) -> list[tuple[Leaf, Any]]:

@@ -10,15 +10,16 @@ from shmreplay.kernels.tables import CONTEXT_RECORD, RING_RECORD
 # Why a write cannot go on until Python has seen to it.
 NO_FREE_SLOT = -1  # Every slot is claimed.
 NO_ROOM = -2  # The heap must grow.
-HELD = -3  # A save has yet to copy what would be overwritten.
+HELD = -3  # A hold covers the row that would be overwritten.
+NO_OVERFLOW = -4  # A plain frame has no slot, and is larger than a segment of the heap.
 
 # `(context, frames, recent, pixels, row_id)`: store a frame for a row. Gives its id, or a reason.
 puts, put = hook(CONTEXT_RECORD, RING_RECORD, INT, INT, INT)
 
-# `(frames, recent, pixels, frame_id, row_id, born_from)`: if a stored frame has these pixels, make
-# the row a user of it. One that was stored for a row below `born_from` may be refused as too old.
-compares, compare = hook(RING_RECORD, INT, INT, INT, INT, INT)
-SHARED, DIFFERENT, UNUSABLE = range(3)
+# `(frames, recent, pixels, frame_id, row_id)`: if a stored frame has these pixels, make the row a
+# user of it.
+compares, compare = hook(RING_RECORD, INT, INT, INT, INT)
+SHARED, DIFFERENT, GONE = range(3)
 
 # `(frames, ids, upcoming, target, streaming)`: copy out a stack, and give 0 if it must be
 # discarded. `upcoming` are ids that will be read next. Any of the ids may be garbage.

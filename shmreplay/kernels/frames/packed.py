@@ -13,13 +13,11 @@ from shmreplay.kernels.copying.changes import CHANGE_BYTES, SLACK, padded
 from shmreplay.kernels.copying.planes import copy_stack
 from shmreplay.kernels.frames import heap as segments
 from shmreplay.kernels.frames import operations
-from shmreplay.kernels.frames.operations import DIFFERENT, SHARED, UNUSABLE
+from shmreplay.kernels.frames.operations import DIFFERENT, GONE, SHARED
 from shmreplay.kernels.jit import inline, routine
 from shmreplay.kernels.layout import (
-    FILLED,
     PACKED_COUNT,
     PACKED_HEADER,
-    PLAIN_BYTES,
     RAW,
     RUNS,
     WORD,
@@ -139,11 +137,11 @@ def _append(
     heap = heap_at(frames.heap, 0)
     nbytes = PACKED_HEADER + (frames.frame_bytes if base == RAW else CHANGE_BYTES * count)
     nbytes += -nbytes & WORD - 1
-    frame_id = segments.reserve(context, heap, base < 0, nbytes, row_id)
+    kind = np.int64(segments.KEYS if base < 0 else segments.PATCHES)
+    frame_id = segments.reserve(context, heap, kind, nbytes, row_id)
     if frame_id < 0:
         return frame_id
     segment, packed, _ = segments.find(heap, frame_id)
-    int64s(packed)[0], int32s(packed + PACKED_COUNT)[0] = base, count
     if base == RAW:
         memcpy(packed + PACKED_HEADER, pixels, frames.frame_bytes)
     else:
@@ -151,9 +149,7 @@ def _append(
         memcpy(
             packed + PACKED_HEADER + 4 * count, frames.packing + padded(frames.frame_bytes), count
         )
-    atomics.store_release(segment + FILLED, packed + nbytes - segment)  # For copy_segment().
-    int64s(segment + PLAIN_BYTES)[0] += frames.frame_bytes
-    segments.release(segment)
+    segments.commit(segment, packed, nbytes, base, count, frames.frame_bytes)
     return frame_id
 
 
@@ -190,18 +186,15 @@ def put(context: Record, frames: Record, recent: int, pixels: int, row_id: int) 
 
 
 @operations.compares
-def compare(
-    frames: Record, recent: int, pixels: int, frame_id: int, row_id: int, born_from: int
-) -> int:
-    """No frame is too old: its segment is not reused for as long as it is shared."""
+def compare(frames: Record, recent: int, pixels: int, frame_id: int, row_id: int) -> int:
     place = _unpacked(frames, recent, frame_id)
     if place < 0:
-        return UNUSABLE
+        return GONE
     if not same_bytes(pixels, _pixels(frames, recent, place), frames.frame_bytes):
         return DIFFERENT
     heap, key_id = heap_at(frames.heap, 0), _kept_at(recent + _RECENT_BYTES, place).key - 1
     shared = segments.use(heap, frame_id, row_id) and segments.use(heap, key_id, row_id)
-    return SHARED if shared else UNUSABLE
+    return SHARED if shared else GONE
 
 
 @inline

@@ -1,86 +1,106 @@
-"""Frames as they are, in a second ring under the protocol of the rows.
+"""Frames as they are, in a second ring with the stamps of the rows.
 
-A frame's tag names its last user, and whoever overwrites the frame first expires that row and all
-before it. So a live row has all its frames.
+A frame's tag names its last user, and a slot is reused only once that row is gone. A frame that
+finds no such slot overflows into the heap. So a live row has all its frames.
 """
 
-from shmreplay.kernels import atomics, ring, sumtree
+import numpy as np
+
+from shmreplay.kernels import atomics, ring
 from shmreplay.kernels.copying.planes import copy_stack
+from shmreplay.kernels.frames import heap as segments
 from shmreplay.kernels.frames import operations
-from shmreplay.kernels.frames.operations import DIFFERENT, HELD, NO_FREE_SLOT, SHARED, UNUSABLE
+from shmreplay.kernels.frames.heap import TAKEN
+from shmreplay.kernels.frames.operations import DIFFERENT, GONE, NO_OVERFLOW, SHARED
 from shmreplay.kernels.jit import inline
-from shmreplay.kernels.layout import FIRST_USER, LAST_USER, TAG_BYTES
+from shmreplay.kernels.layout import LAST_USER, PACKED_HEADER, RAW, SEGMENT_HEADER, TAG_BYTES, WORD
 from shmreplay.kernels.raw import Pointer, int64s, memcpy, prefetch, remainder, same_bytes
-from shmreplay.kernels.tables import Record
+from shmreplay.kernels.tables import Record, heap_at
+
+IN_HEAP = 1 << segments.ID_BITS  # Added to the id that a frame has there.
 
 
 @inline
-def _tag_of(frames: Record, frame_id: int) -> int:
-    return frames.tags + remainder(frame_id, frames.slots) * TAG_BYTES
+def _find(frames: Record, frame_id: int) -> tuple[int, int, int]:
+    """A frame's pixels, its tag or segment, and the id that this must hold. Safe for any id."""
+    if frame_id >= IN_HEAP:
+        heap = heap_at(frames.heap, 0)
+        segment, frame, room = segments.find(heap, frame_id - IN_HEAP)
+        if room >= frames.frame_bytes:
+            return frame + PACKED_HEADER, segment, frame_id - IN_HEAP >> heap.offset_bits
+    slot = remainder(frame_id, frames.slots)
+    return frames.frames + slot * frames.frame_bytes, frames.tags + slot * TAG_BYTES, frame_id
 
 
 @inline
-def _pixels_of(frames: Record, frame_id: int) -> int:
-    return frames.frames + remainder(frame_id, frames.slots) * frames.frame_bytes
+def _take(tag: int, lowest: int, claim: int) -> bool:
+    """Claim a slot that no row from `lowest` on uses."""
+    # Pairs with the commit in put(). The stamp is read first: while it stays, so does the frame.
+    stamp = atomics.load_acquire(tag)
+    users = atomics.load_relaxed(tag + LAST_USER)
+    if stamp < 0 or lowest < users < TAKEN:
+        return False
+    # Pairs with the raise in add_user(): from here on nobody begins to share the old frame.
+    if not atomics.compare_and_swap(tag + LAST_USER, users, TAKEN):
+        return False
+    return atomics.compare_and_swap(tag, stamp, claim)
 
 
 @inline
-def _use(tag: int, frame_id: int, row_id: int) -> bool:
-    """Become a user of a committed frame; False if its slot has been taken since."""
-    atomics.fetch_max(tag + LAST_USER, row_id + 1)
-    # Pairs with the claim in put(), and the load that follows it.
-    return atomics.load_ordered(tag) == frame_id + 1
+def _overflow(context: Record, frames: Record, pixels: int, row_id: int) -> int:
+    heap, nbytes = heap_at(frames.heap, 0), PACKED_HEADER + frames.frame_bytes
+    nbytes += -nbytes & WORD - 1
+    if SEGMENT_HEADER + nbytes > heap.segment_bytes:
+        return NO_OVERFLOW
+    frame_id = segments.reserve(context, heap, np.int64(segments.PLAIN), nbytes, row_id)
+    if frame_id < 0:
+        return frame_id
+    segment, frame, _ = segments.find(heap, frame_id)
+    memcpy(frame + PACKED_HEADER, pixels, frames.frame_bytes)
+    segments.commit(segment, frame, nbytes, RAW, 0, frames.frame_bytes)
+    return IN_HEAP + frame_id
 
 
 @operations.puts
 def put(context: Record, frames: Record, recent: int, pixels: int, row_id: int) -> int:
-    for _ in range(frames.slots):
+    lowest = segments.lowest_needed(context)
+    for _ in range(frames.probes):
         frame_id = atomics.fetch_add(frames.head, 1)
-        tag = _tag_of(frames, frame_id)
-        # Once before the claim, so that a pause inside it leaves no live row without a frame.
-        # The stamp is read second: if it is still an old frame's, so were the users.
-        users = atomics.load_ordered(tag + LAST_USER)
-        if 0 < atomics.load_ordered(tag) <= frame_id:
-            context.crowded |= sumtree.expire(context, users)
-            if users > ring.first_held(context):
-                return HELD
-        if ring.claim(tag, frame_id, context.claim):
-            # Pairs with the raise in _use(): either we see that user, or it sees our claim.
-            context.crowded |= sumtree.expire(context, atomics.load_ordered(tag + LAST_USER))
-            atomics.store_relaxed(tag + FIRST_USER, row_id)
-            memcpy(_pixels_of(frames, frame_id), pixels, frames.frame_bytes)
+        slot = remainder(frame_id, frames.slots)
+        tag = frames.tags + slot * TAG_BYTES
+        if _take(tag, lowest, context.claim):
+            # Pairs with the fence in still_holds(): who saw any new byte also sees the claim.
+            atomics.fence_release()
+            # Pairs with the raise in add_user(): who no longer sees TAKEN sees the claim.
+            atomics.store_release(tag + LAST_USER, row_id + 1)
+            memcpy(frames.frames + slot * frames.frame_bytes, pixels, frames.frame_bytes)
             ring.commit(tag, frame_id)
-            # Only now, or freeing a dead writer's claim would expire every row before its own.
-            if _use(tag, frame_id, row_id):
-                return frame_id
-    return NO_FREE_SLOT
+            return frame_id
+    return _overflow(context, frames, pixels, row_id)
 
 
 @operations.compares
-def compare(
-    frames: Record, recent: int, pixels: int, frame_id: int, row_id: int, born_from: int
-) -> int:
-    tag = _tag_of(frames, frame_id)
-    same = same_bytes(pixels, _pixels_of(frames, frame_id), frames.frame_bytes)
-    if not ring.still_holds(tag, frame_id):
-        return UNUSABLE
+def compare(frames: Record, recent: int, pixels: int, frame_id: int, row_id: int) -> int:
+    stored, header, wanted_id = _find(frames, frame_id)
+    same = same_bytes(pixels, stored, frames.frame_bytes)
+    if not ring.still_holds(header, wanted_id):
+        return GONE
     if not same:
         return DIFFERENT
-    young = atomics.load_relaxed(tag + FIRST_USER) >= born_from
-    young &= atomics.load_relaxed(frames.head) - frame_id <= frames.slots // 2
-    return SHARED if young and _use(tag, frame_id, row_id) else UNUSABLE
+    return SHARED if segments.add_user(header, wanted_id, row_id) else GONE
 
 
 @operations.reads
 def read(frames: Record, ids: Pointer, upcoming: Pointer, target: int, streaming: int) -> int:
     addresses = int64s(frames.addresses)
     for index in range(frames.stack):
-        addresses[index] = _pixels_of(frames, ids[index])
-        addresses[frames.stack + index] = _pixels_of(frames, upcoming[index])
-        prefetch(_tag_of(frames, ids[index]))
+        addresses[index], header, _ = _find(frames, ids[index])
+        addresses[frames.stack + index], _, _ = _find(frames, upcoming[index])
+        prefetch(header)
     copy_stack(frames, target, addresses, streaming)
     # Frames were committed before their row, so only the check after reading is left.
     whole = True
     for index in range(frames.stack):
-        whole &= ring.still_holds(_tag_of(frames, ids[index]), ids[index])
+        _, header, wanted_id = _find(frames, ids[index])
+        whole &= ring.still_holds(header, wanted_id)
     return whole

@@ -6,12 +6,11 @@ padding or resets.
 
 import numpy as np
 
-from shmreplay.kernels import atomics
 from shmreplay.kernels.copying import interleave
 from shmreplay.kernels.frames import operations
 from shmreplay.kernels.frames.operations import DIFFERENT, SHARED
 from shmreplay.kernels.jit import BYTES, INT, INTS, hook, inline, kernel, routine
-from shmreplay.kernels.layout import STREAMS, WORD
+from shmreplay.kernels.layout import WORD
 from shmreplay.kernels.raw import address_of, int64s
 from shmreplay.kernels.tables import CONTEXT_RECORD, LOST, Record, column_at, ring_at, stream_at
 
@@ -34,19 +33,6 @@ def _planes(frames: Record, stack: int) -> int:
     return frames.planes
 
 
-@inline
-def _born_from(context: Record, frames: Record, stream: int, row_id: int) -> int:
-    """An old frame that is still shared would take young rows with it when it is overwritten.
-
-    So a frame is shared for half the spare room, or while it slides through its stream's stack,
-    unless that stream is far slower than the others. Age is counted in rows, which writing a frame
-    again does not add to, so rewriting cannot feed on itself.
-    """
-    streams = atomics.load_relaxed(context.control + WORD * STREAMS)
-    sliding = max(int64s(stream + frames.history)[0], row_id - 2 * (frames.stack + 1) * streams)
-    return min(sliding, row_id - (frames.slots - context.capacity) // 2)
-
-
 @routine
 def _store_stack(
     context: Record,
@@ -66,7 +52,7 @@ def _store_stack(
     report = 0
     planes, last = _planes(frames, stack), frames.stack - 1
     own, before = int64s(ids), int64s(earlier)
-    recent, born_from = stream + frames.recent, _born_from(context, frames, stream, row_id)
+    recent = stream + frames.recent
     for index in range(frames.stack):
         pixels = planes + index * frames.frame_bytes
         candidates = (
@@ -80,9 +66,7 @@ def _store_stack(
             candidate = candidates[attempt]
             if candidate == _NONE or (attempt and candidate == candidates[attempt - 1]):
                 continue
-            verdict = operations.compare(
-                frames.compare, frames, recent, pixels, candidate, row_id, born_from
-            )
+            verdict = operations.compare(frames.compare, frames, recent, pixels, candidate, row_id)
             if verdict == SHARED:
                 frame_id = candidate
                 break
@@ -116,10 +100,9 @@ def store_stacks(context: Record, row: int, row_id: int, index: int, stream: int
     for number in range(context.ring_count):  # Only now, since a write that stopped starts over.
         frames = ring_at(context.rings, number)
         newest = int64s(row + column_at(frames.twin if frames.twin else frames.column, 0).offset)
-        carried, history = int64s(stream + frames.carry), int64s(stream + frames.history)
+        carried = int64s(stream + frames.carry)
         for place in range(frames.stack):
             carried[place] = newest[place]
-            history[place] = history[place + 1] if place + 1 < frames.stack else row_id
     return report
 
 
