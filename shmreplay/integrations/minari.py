@@ -5,6 +5,7 @@ An episode of T rows is T + 1 observations there. Fields that Minari has no plac
 """
 
 import functools
+import math
 import shutil
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,16 +14,18 @@ import numpy as np
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.access import context_of
-from shmreplay.errors import EmptyError, SchemaError
-from shmreplay.integrations.datasets import filling, minari_steps
+from shmreplay.errors import EmptyError, FormatError, SchemaError
+from shmreplay.integrations import filling
 from shmreplay.memory.names import Directory
 from shmreplay.recording.spaces import field_of
-from shmreplay.schema.leaves import Schema
+from shmreplay.schema.fields import Field
+from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.schema.roles import NUMERIC_ROLES
 from shmreplay.settings import Proportional, Rank
 from shmreplay.store import scan
 from shmreplay.support import checks, nested
-from shmreplay.support.nested import nest
+from shmreplay.support.arrays import squeezed
+from shmreplay.support.nested import Path, nest
 from shmreplay.support.warning import warn
 
 if TYPE_CHECKING:
@@ -39,6 +42,15 @@ _spaces: Any = checks.optional_module("gymnasium.spaces", "minari")
 _FIELDS_KEY = "shmreplay_fields"
 _REQUIRED = ("obs", "action", "reward", "next_obs")
 _STANDARD = {*_REQUIRED, *NUMERIC_ROLES}
+_PART_OF = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "next_obs": "observations",
+    "terminated": "terminations",
+    "done": "terminations",
+    "truncated": "truncations",
+}
 
 
 def from_minari(
@@ -57,9 +69,9 @@ def from_minari(
     Args:
         dataset: A `MinariDataset`, or the id of a local one. Nothing is downloaded.
         fields: The buffer's fields. By default they are those that `to_minari` wrote, or else the
-            six usual ones, widened where a value would be rounded. Parts of a nested observation
-            that are not declared are left out, and other names are read from `infos`. A mutable
-            field that is not there is zero.
+            six usual ones, with float32 rewards. Parts of a nested observation that are not
+            declared are left out, and other names are read from `infos`. A mutable field that is
+            not there is zero.
         capacity: By default, the number of steps. A smaller one keeps the last steps.
         name: What other processes attach to the buffer by.
         priority: How to prioritize draws. By default they are uniform.
@@ -85,11 +97,11 @@ def from_minari(
     schema = _schema_of(dataset) if fields is None else Schema(fields)
     where: dict[str, Any] = {"name": name, "persist": persist, "directory": directory}
     with filling.new_buffer(
-        schema, steps, dataset.total_episodes, capacity, priority=priority, seed=seed, **where
+        schema, steps, capacity, priority=priority, seed=seed, **where
     ) as buffer:
-        for episode in minari_steps.episodes(dataset):
+        for episode in _episodes(dataset):
             describe = functools.partial(_describe, episode.id)
-            filling.store(buffer, minari_steps.steps_of(episode, schema), describe)
+            filling.store(buffer, _steps_of(episode, schema), describe)
             buffer.end_episode()
     return buffer
 
@@ -162,11 +174,115 @@ def _local_dataset(dataset_id: str) -> "MinariDataset":
 
 def _schema_of(dataset: Any) -> Schema:
     declared = dataset.storage.metadata.get(_FIELDS_KEY)
-    return Schema.from_json(declared) if declared else minari_steps.usual_schema(dataset)
+    return Schema.from_json(declared) if declared else _usual_schema(dataset)
 
 
 def _describe(episode_id: int, step: int) -> str:
     return f"episode {episode_id}, step {step:,}"
+
+
+def _episodes(dataset: Any) -> Iterator[Any]:
+    """Those that have a step."""
+    reader = iter(dataset)
+    for index in dataset.episode_indices:
+        try:
+            episode = next(reader)
+        except (OSError, KeyError) as error:
+            raise FormatError(
+                f"episode {index} of {dataset.id!r} cannot be read ({error}). Fetch the dataset "
+                "again, or remove the episode from dataset.episode_indices."
+            ) from error
+        if len(episode):
+            yield episode
+
+
+def _steps_of(episode: Any, schema: Schema) -> filling.Steps:
+    """The declared fields of each step. Whatever else the episode holds is not looked at."""
+    count = len(episode)
+    steps = {}
+    for leaf in schema.leaves:
+        name, *rest = leaf.path
+        part, path = (_PART_OF[name], tuple(rest)) if name in _PART_OF else ("infos", leaf.path)
+        array = _array_at(episode, part, path, leaf)
+        # Not every dataset has an info for the reset.
+        lengths = {"observations": [count + 1], "infos": [count, count + 1]}.get(part, [count])
+        if len(array) not in lengths:
+            raise SchemaError(
+                f"episode {episode.id} has {count:,} rewards, so {leaf.label!r} needs "
+                f"{lengths[-1]:,} entries in its {part}, but there are {len(array):,}. Leave the "
+                "episode out with dataset.filter_episodes()."
+            )
+        steps[leaf.path] = array[:-1] if name == "obs" else array[-count:]
+    return steps
+
+
+def _array_at(episode: Any, part: str, path: Path, leaf: Leaf) -> np.ndarray:
+    value = getattr(episode, part)
+    found = dict(nested.leaves({} if value is None else value, tuples=True))
+    if leaf.field.mutable and filling.is_absent(path, found):
+        return filling.zeros(leaf, len(episode))
+    if path not in found:
+        raise SchemaError(
+            f"fields names {[leaf.label]}, but the {part} of episode {episode.id} have "
+            f"{['.'.join(other) or 'one array' for other in found]}"
+        )
+    return np.atleast_1d(found[path])
+
+
+def _usual_schema(dataset: Any) -> Schema:
+    """The fields of `fields_for`, widened where an observation or an action would be rounded."""
+    first = next(_episodes(dataset))
+    obs = _field_of(dataset.observation_space, "obs")
+    fields = {
+        "obs": obs,
+        "action": _field_of(dataset.action_space, "action"),
+        "reward": Field(squeezed(first.rewards.shape[1:])),
+        "next_obs": obs,
+        "terminated": Field(squeezed(first.terminations.shape[1:]), bool),
+        "truncated": Field(squeezed(first.truncations.shape[1:]), bool),
+    }
+    schema = Schema({name: field for name, field in fields.items() if field})
+    dtypes = {leaf.path: leaf.field.dtype for leaf in schema.leaves}
+    for episode in _episodes(dataset):
+        for path, values in _steps_of(episode, schema).items():
+            if path != ("reward",) and _would_round(dtypes[path], values):
+                dtypes[path] = np.promote_types(dtypes[path], values.dtype)
+    for leaf in schema.leaves:
+        if twin := schema.twin(leaf):
+            both = np.promote_types(dtypes[leaf.path], dtypes[twin.path])
+            dtypes[leaf.path] = dtypes[twin.path] = both
+    return Schema(nest((path, Field(field.shape, dtypes[path])) for path, field in schema.leaves))
+
+
+def _would_round(dtype: np.dtype, values: np.ndarray) -> bool:
+    if values.dtype == dtype or values.dtype.kind not in "biuf":
+        return False
+    with np.errstate(all="ignore"):
+        return not np.array_equal(values.astype(dtype), values, equal_nan=True)
+
+
+def _field_of(space: Any, name: str) -> Any:
+    """The fields for those parts of a space that hold numbers, which is `{}` if it is empty."""
+    parts = dict(nested.leaves(_plain(space)))
+    odd = [path for path, part in parts.items() if part.shape is None]
+    usable = [path for path, part in parts.items() if path not in odd and math.prod(part.shape)]
+    if not usable:
+        return field_of(space, label=name)  # It refuses a space that is not empty.
+    filling.warn_left_out([(name, *path) for path in odd])
+    return nest((path, field_of(parts[path], label=".".join((name, *path)))) for path in usable)
+
+
+def _plain(space: Any) -> Any:
+    """The space with dicts in place of each `Dict` and `Tuple`."""
+    if isinstance(space, _spaces.Dict | _spaces.Tuple):
+        return {name: _plain(part) for name, part in _parts_of(space).items()}
+    return space
+
+
+def _parts_of(space: Any) -> dict[str, Any]:
+    """The spaces in a `Dict` or `Tuple`, under the names of their fields."""
+    parts = space.items() if isinstance(space, _spaces.Dict) else enumerate(space)
+    return {str(name): part for name, part in parts}
 
 
 def _check_transitions(schema: Schema) -> None:
@@ -214,7 +330,7 @@ def _declared_part(space: Any, field: Any) -> Any:
     """The space without the parts that the buffer leaves out."""
     if not isinstance(field, Mapping) or not isinstance(space, _spaces.Dict | _spaces.Tuple):
         return space
-    parts = minari_steps.parts_of(space)
+    parts = _parts_of(space)
     kept = [(key, _declared_part(part, field[key])) for key, part in parts.items() if key in field]
     if isinstance(space, _spaces.Tuple) and len(kept) == len(parts):
         return _spaces.Tuple(part for _, part in kept)

@@ -14,39 +14,40 @@ FLAGS = ("terminated", "done", "truncated")
 NUMERIC_ROLES = ("reward", *FLAGS)
 NEXT_PREFIX = "next_"
 
-_OBSERVATIONS = ("obs", "observation", "observations", "state", "states")
+OBSERVATIONS = ("obs", "observation", "observations", "state", "states")
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """One form for `nextObs`, `Next-Obs` and `next_obs`. The mark in `state_` stays."""
     letters = "".join(letter for letter in name.lower() if letter.isalnum())
     return letters + "_" * name.endswith("_")
 
 
-def _names(words: str) -> frozenset[str]:
-    return frozenset(map(_plain, words.split()))
+def spellings(words: str) -> frozenset[str]:
+    """The `plain_name` of each word."""
+    return frozenset(map(plain_name, words.split()))
 
 
-_REWARDS = _names("reward rewards rew rews r reward_t next_reward")
-_TERMINATIONS = _names(
+REWARDS = spellings("reward rewards rew rews r reward_t next_reward")
+TERMINATIONS = spellings(
     "terminated terminateds terminal terminals terminal1 terminals1 termination terminations "
     "terminate term terms is_terminal is_terminated next_terminated absorbing game_over"
 )
-_TRUNCATIONS = _names(
+TRUNCATIONS = spellings(
     "truncated truncateds truncation truncations truncate trunc truncs is_truncated timeout "
     "timeouts is_timeout timed_out TimeLimit.truncated next_truncated"
 )
-_DONES = _names("done dones is_done done_flag done_flags dones_float next_done next_dones")
-_LASTS = _names("is_last episode_end episode_ends end_of_episode episode_done episode_terminals")
-_STARTS = _names("is_first is_init episode_start episode_starts")
-_NOT_DONES = _names(
+DONES = spellings("done dones is_done done_flag done_flags dones_float next_done next_dones")
+LASTS = spellings("is_last episode_end episode_ends end_of_episode episode_done episode_terminals")
+STARTS = spellings("is_first is_init episode_start episode_starts")
+NOT_DONES = spellings(
     "not_done not_dones not_done_no_max nonterminal nonterminals not_terminal not_terminated"
 )
 # These often mean something else, so only their values can show that they were meant as flags.
-_MAYBE_TERMINATIONS = _names("d dw dead")
-_MAYBE_ENDS = _names("end ends last")
-_MAYBE_NOT_DONES = _names("masks cont continue continues")
-_MAYBE_DISCOUNTS = _names("mask discount discounts")
+_MAYBE_TERMINATIONS = spellings("d dw dead")
+_MAYBE_ENDS = spellings("end ends last")
+_MAYBE_NOT_DONES = spellings("masks cont continue continues")
+_MAYBE_DISCOUNTS = spellings("mask discount discounts")
 
 _NEXT_FORMS = ("next_{}", "{}_next", "{}_tp1", "{}_prime", "{}_")  # Of any field.
 _NEXT_OBSERVATION_FORMS = ("new_{}", "{}_new", "{}_t1", "{}2")
@@ -77,41 +78,39 @@ class Lookalike(NamedTuple):
 
 def observation_name(names: Collection[str]) -> str:
     """The field that must equal the previous row's `next_` twin within an episode."""
-    found = [name for name in _OBSERVATIONS if name in names]
+    found = [name for name in OBSERVATIONS if name in names]
     with_twin = [name for name in found if name == "obs" or NEXT_PREFIX + name in names]
     return next(iter(with_twin + found), "obs")
 
 
-def resembles_a_role(name: str) -> bool:
-    """Whether people use this name for a flag, the reward or the next observation."""
-    known = _REWARDS | _TERMINATIONS | _TRUNCATIONS | _DONES | _LASTS | _STARTS | _NOT_DONES
-    forms = *_NEXT_FORMS, *_NEXT_OBSERVATION_FORMS
-    return _plain(name) in known | {_plain(x.format(y)) for x in forms for y in _OBSERVATIONS}
+def next_spellings(name: str) -> frozenset[str]:
+    """What people call the observation after the one of this name."""
+    return spellings(" ".join(x.format(name) for x in (*_NEXT_FORMS, *_NEXT_OBSERVATION_FORMS)))
 
 
 def lookalikes(fields: Mapping[str, Any]) -> list[Lookalike]:
     others = [name for name in fields if name not in NUMERIC_ROLES]
-    found = [Lookalike(x, "reward") for x in others if _plain(x) in _REWARDS]
+    found = [Lookalike(x, "reward") for x in others if plain_name(x) in REWARDS]
     flags = [flag for name in others if (flag := _as_flag(name, fields))]
     return [*([] if "reward" in fields else found), *flags, *_next_lookalikes(fields)]
 
 
 def _as_flag(name: str, fields: Mapping[str, Any]) -> Lookalike | None:
-    plain, has_ends = _plain(name), any(flag in fields for flag in FLAGS)
-    inverted = plain in _NOT_DONES | _MAYBE_NOT_DONES | _MAYBE_DISCOUNTS
+    plain, has_ends = plain_name(name), any(flag in fields for flag in FLAGS)
+    inverted = plain in NOT_DONES | _MAYBE_NOT_DONES | _MAYBE_DISCOUNTS
     flag = None
     if "terminated" not in fields and "done" not in fields:
-        sure = plain in _TERMINATIONS | _DONES | _NOT_DONES
+        sure = plain in TERMINATIONS | DONES | NOT_DONES
         if sure or inverted or plain in _MAYBE_TERMINATIONS:
             ends = plain not in _MAYBE_DISCOUNTS
             flag = Lookalike(name, "terminated", ends, True, sure, inverted)
     if not flag and "truncated" not in fields:
-        if plain in _TRUNCATIONS:  # `done` may be set at time-outs too, which the values show.
+        if plain in TRUNCATIONS:  # `done` may be set at time-outs too, which the values show.
             flag = Lookalike(name, "truncated", True, "done" in fields, "done" not in fields)
-        elif plain in _LASTS | _MAYBE_ENDS | _DONES:
+        elif plain in LASTS | _MAYBE_ENDS | DONES:
             sure = plain not in _MAYBE_ENDS and "done" not in fields
             flag = Lookalike(name, "truncated", ends=True, sure=sure)
-        elif plain in _STARTS:
+        elif plain in STARTS:
             flag = Lookalike(name, "truncated", ends=True, sure=not has_ends, starts=True)
     if not flag:
         return None
@@ -124,20 +123,20 @@ def _as_flag(name: str, fields: Mapping[str, Any]) -> Lookalike | None:
 
 
 def _next_lookalikes(fields: Mapping[str, Any]) -> Iterator[Lookalike]:
-    by_plain = {_plain(name): name for name in fields}
+    by_plain = {plain_name(name): name for name in fields}
     for name, field in fields.items():
         if NEXT_PREFIX + name in fields:
             continue
         stems, forms = [name, name.removesuffix("_t")], list(_NEXT_FORMS)
         is_observation = name == observation_name(fields)
         if is_observation:
-            stems += [other for other in _OBSERVATIONS if other not in fields]
+            stems += [other for other in OBSERVATIONS if other not in fields]
         if is_observation or name in ("o", "s"):
             forms += _NEXT_OBSERVATION_FORMS
         spellings = [form.format(stem) for stem in stems for form in forms]
         if name in ("obs0", "state0"):
             spellings.append(name[:-1] + "1")
-        for other in dict.fromkeys(by_plain.get(_plain(spelling)) for spelling in spellings):
+        for other in dict.fromkeys(by_plain.get(plain_name(spelling)) for spelling in spellings):
             if other and other != name and _sizes(fields[other]) == _sizes(field):
                 # `obs2` may be a second camera, which says nothing of episodes.
                 ends = is_observation and not other.endswith(("1", "2"))

@@ -157,7 +157,6 @@ def test_stacks_are_stored_once_and_all_fit(length):
 
     with from_d4rl(data, fields | FLAGS) as buffer:
         assert_holds(buffer, naive_episodes(data)[0])
-        assert buffer.fields["obs"].spare == pytest.approx(8 / length)
 
 
 def test_the_buffers_options_are_respected(tmp_path, capsys):
@@ -186,7 +185,12 @@ def test_rows_added_later_start_a_new_episode():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rewards": None, "reward": [0]}, r"lacks \['rewards'\]"),
+        ({"actions": None, "moves": [0]}, r"lacks \['actions'\]"),
+        ({"terminals": None, "timeouts": None}, r"lacks \['terminals'\]"),
+        ({"observations": None, "obs": [0], "states": [0]}, r"\['obs', 'states'\], and it is unc"),
+        ({"timeouts": None, "is_last": np.zeros(12)}, "'is_last', and it is unclear"),
+        ({"terminals": None, "discounts": np.ones(12)}, "'discounts', and it is unclear"),
+        ({"episode_starts": np.array([0, 4])}, "unequal lengths.*'episode_starts': 2"),
         ({"actions": np.zeros(11)}, "unequal lengths.*'observations': 12, 'actions': 11"),
         ({"timeouts": np.zeros(13)}, "unequal lengths.*'timeouts': 13"),
         ({"next_observations": np.zeros((11, 3))}, "'next_observations': 11"),
@@ -269,24 +273,16 @@ def test_a_mutable_field_is_read_if_it_is_there_and_else_zero(infos):
         from_d4rl(data, {"carry": later})
 
 
-def test_compressed_frames_that_find_no_room_are_not_blamed_on_the_stack(monkeypatch):
+def test_frames_that_find_no_room_raise_and_leave_no_block(monkeypatch, tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(2000, 1, 64, 64), dtype=np.uint8)
     monkeypatch.setattr(Block, "grow", lambda *arguments: None)
 
-    with pytest.warns(match="expire early"), pytest.raises(MemoryError, match="free memory"):
+    with pytest.raises(MemoryError):
         from_d4rl(
             flat_data(2000) | {"observations": noise},
             {"obs": sr.Frames((1, 64, 64), compress=True)},
+            directory=tmp_path,
+            persist=True,
         )
 
-
-@pytest.mark.parametrize(
-    ("usual", "other"),
-    [("timeouts", "truncations"), ("timeouts", "Timeout"), ("next_observations", "next_obs")],
-)
-def test_an_array_under_another_name_is_not_passed_over_in_silence(usual, other):
-    data = flat_data(6, [5], [2])
-    data[other] = data.pop(usual, data["observations"])
-
-    with pytest.warns(UserWarning, match=f"{other!r} but no {usual!r}"):
-        from_d4rl(data).close()
+    assert not os.listdir(tmp_path)

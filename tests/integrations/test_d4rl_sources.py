@@ -195,6 +195,36 @@ def test_a_member_that_claims_more_rows_than_it_has_is_refused(tmp_path):
         from_d4rl(path)
 
 
+@pytest.mark.parametrize("layout", ["whole", "chunks", "one_chunk_written", "virtual"])
+def test_a_small_file_that_declares_many_rows_is_refused_unread(tmp_path, monkeypatch, layout):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        for name in DATA:
+            if layout == "virtual":
+                parts = h5py.VirtualLayout((10**9,), "f4")
+                parts[:] = h5py.VirtualSource("absent.h5", name, (10**9,))
+                file.create_virtual_dataset(name, parts)
+            else:
+                array = file.create_dataset(
+                    name, 10**9, "f4", chunks=None if layout == "whole" else (9,)
+                )
+                if layout == "one_chunk_written":
+                    array[:9] = 1
+    monkeypatch.setattr(d4rl, "_count", None)
+
+    with pytest.raises(sr.FormatError, match="declares 1,000,000,000 rows"):
+        from_d4rl(tmp_path / "data.h5")
+
+
+def test_flags_that_were_never_written_are_unset(tmp_path):
+    data = flat_data(timeouts=())
+    path = write_hdf5(tmp_path / "data.h5", {k: v for k, v in data.items() if k != "timeouts"})
+    with h5py.File(path, "a") as file:
+        file.create_dataset("timeouts", 12, bool)
+
+    with from_d4rl(path) as buffer:
+        assert_holds(buffer, naive_episodes(data)[0])
+
+
 def test_what_is_no_data_set_is_named(tmp_path):
     (tmp_path / "page.hdf5").write_text("<html>Not found</html>")
     np.save(tmp_path / "one.npy", DATA["rewards"])

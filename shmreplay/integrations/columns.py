@@ -16,6 +16,11 @@ from shmreplay.support import checks, nested
 from shmreplay.support.arrays import to_array
 from shmreplay.support.nested import Path
 
+BY_EPISODE = (
+    "If there are arrays for each episode, add each with buffer.extend, as 'Files with arrays for "
+    "each episode' in docs/integrations.md shows."
+)
+
 _MOST_PIECES_PER_READ = 16
 _PIECES_PER_FORTRAN_READ = 8  # Such a read costs a system call for each value of a row.
 
@@ -26,6 +31,7 @@ class Column(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     pieces: Callable[[int], Iterator[np.ndarray]]
+    is_written: bool = True  # HDF5 gives zeros for rows that were only declared.
 
     @property
     def has_rows_of_numbers(self) -> bool:
@@ -37,7 +43,10 @@ class Column(NamedTuple):
 
 
 class DataSet:
-    """An open source of columns. A member is looked at only when it is asked for."""
+    """An open source of columns. A member is looked at only when it is asked for.
+
+    A "/" in a key nests as a group does.
+    """
 
     def __init__(self, label: str, members: Mapping[Any, Any]) -> None:
         self.label = label
@@ -45,15 +54,41 @@ class DataSet:
         with _reading(label):
             self.keys = list(members.keys())
 
-    def columns(self, name: str) -> dict[Path, Column]:
-        """The array of that name, or those in its group. A "/" in a key nests as a group does."""
-        found = {}
-        for key in self.keys:
-            if (start := tuple(str(key).split("/")))[0] == name:
-                with _reading(f"{key!r} of {self.label}"):
-                    for path, member in nested.leaves(self._members[key], start):
-                        found[path] = _column(f"{'/'.join(path)!r} of {self.label}", member)
-        return found
+    def names_in(self, group: Path = ()) -> list[str]:
+        """The names in a group, or at the top."""
+        paths: list[Path] = []
+        for path, member in self._reach(group) if group else [(_path(x), None) for x in self.keys]:
+            paths += (
+                [path + _path(key) for key in member] if isinstance(member, Mapping) else [path]
+            )
+        return list(dict.fromkeys(path[len(group)] for path in paths if len(path) > len(group)))
+
+    def columns(self, name: Path) -> dict[Path, Column]:
+        """The array of that name, or those in its group."""
+        with _reading(f"{'/'.join(name)!r} of {self.label}"):
+            return {
+                path: _column(f"{'/'.join(path)!r} of {self.label}", member)
+                for start, group in self._reach(name)
+                for path, member in nested.leaves(group, start)
+            }
+
+    def _reach(self, name: Path) -> list[tuple[Path, Any]]:
+        """The members with this name, or with one that starts with it."""
+
+        def search(group: Mapping[Any, Any], start: Path) -> Iterator[tuple[Path, Any]]:
+            for key in group:
+                path = start + _path(key)
+                if path[: len(name)] == name:
+                    yield path, group[key]
+                elif path == name[: len(path)] and isinstance(member := group[key], Mapping):
+                    yield from search(member, path)
+
+        with _reading(f"{'/'.join(name)!r} of {self.label}"):
+            return list(search(self._members, ()))
+
+
+def _path(key: Any) -> Path:
+    return tuple(str(key).split("/"))
 
 
 @contextlib.contextmanager
@@ -71,7 +106,7 @@ def opened(source: Mapping[str, Any] | str | os.PathLike[str]) -> Iterator[DataS
     else:
         raise TypeError(
             "source must be a mapping of arrays, or the path of an HDF5 or .npz file; "
-            f"got {type(source).__name__}"
+            f"got {type(source).__name__}. {BY_EPISODE}"
         )
 
 
@@ -130,7 +165,7 @@ def _column(label: str, member: Any) -> Column:
         with _reading(label):
             yield from column.pieces(rows)
 
-    return Column(column.shape, column.dtype, pieces)
+    return column._replace(pieces=pieces)
 
 
 def _sliced_column(label: str, array: Any) -> Column:
@@ -152,7 +187,23 @@ def _sliced_column(label: str, array: Any) -> Column:
             yield from _split(to_array(array[start : start + step]), rows)
 
     dtype = to_array(array[:0]).dtype if array.shape else array.dtype
-    return Column(tuple(array.shape), dtype, pieces)
+    is_written = not hasattr(array, "is_virtual") or _is_written(array)
+    return Column(tuple(array.shape), dtype, pieces, is_written)
+
+
+def _is_written(array: Any) -> bool:
+    """Whether an HDF5 data set has storage for all of its rows."""
+    if array.is_virtual:
+        folder = os.path.dirname(array.file.filename)
+        files = {source.file_name for source in array.virtual_sources()}
+        return bool(files) and all(
+            os.path.exists(file) or os.path.exists(os.path.join(folder, file)) for file in files
+        )
+    if not array.size:
+        return True
+    if array.chunks:
+        return array.id.get_num_chunks() * array.chunks[0] >= len(array)
+    return array.id.get_storage_size() > 0
 
 
 def _stacked(label: str, items: list[Any]) -> np.ndarray:
@@ -172,7 +223,7 @@ def _stacked(label: str, items: list[Any]) -> np.ndarray:
         if shape_of_numbers(item) != first:
             raise SchemaError(
                 f"row {row:,} of {label} is {item!r:.80}, but row 0 is {items[0]!r:.80}. "
-                "Each row must be numbers of the same shape."
+                f"Each row must be numbers of the same shape. {BY_EPISODE}"
             )
     return np.empty(len(items), object)  # No row is numbers, so none will be read.
 

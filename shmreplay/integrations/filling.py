@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import SchemaError
-from shmreplay.schema.fields import Field, Frames
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support.nested import Path, nest
 from shmreplay.support.warning import warn
@@ -20,15 +18,12 @@ Steps = dict[Path, np.ndarray]
 
 @contextlib.contextmanager
 def new_buffer(
-    schema: Schema, steps: int, episodes: int, capacity: int | None, **options: Any
+    schema: Schema, steps: int, capacity: int | None, **options: Any
 ) -> Iterator[ReplayBuffer]:
     """A buffer to fill with `steps` rows. It is removed again if that fails, persistent or not."""
-    fields = _with_room_for_starts(schema, episodes / steps)
-    buffer = ReplayBuffer(steps if capacity is None else capacity, fields, **options)
+    buffer = ReplayBuffer(steps if capacity is None else capacity, schema.fields, **options)
     try:
         yield buffer
-        if len(buffer) < min(steps, buffer.capacity):
-            raise _shortfall(schema, f"only {len(buffer):,} of the {steps:,} steps fit")
     except BaseException:
         buffer.unlink()
         buffer.close()
@@ -64,27 +59,3 @@ def warn_left_out(paths: list[Path]) -> None:
             f"left out {['.'.join(path) for path in paths]}, since a buffer holds only arrays of "
             "numbers. Pass fields= to choose the parts yourself."
         )
-
-
-def _shortfall(schema: Schema, fault: str) -> Exception:
-    if any(_needs_spare(field) for _, field in schema.leaves):
-        return SchemaError(
-            f"{fault}, since the observations do not overlap as stack= and axis= say. Correct "
-            "those, or declare a plain Field."
-        )
-    return MemoryError(f"{fault} in the free memory. Lower the capacity, or pass directory=.")
-
-
-def _needs_spare(field: Field) -> TypeGuard[Frames]:
-    return isinstance(field, Frames) and not field.compress
-
-
-def _with_room_for_starts(schema: Schema, starts_per_row: float) -> dict[str, Any]:
-    """An episode may start with a whole stack of new frames, and they are not evenly spread."""
-
-    def roomy(field: Field) -> Field:
-        if not _needs_spare(field):
-            return field
-        return replace(field, spare=max(field.spare, 2 * field.stack * starts_per_row))
-
-    return nest((path, roomy(field)) for path, field in schema.leaves)
