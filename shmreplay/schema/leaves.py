@@ -1,5 +1,6 @@
 """All the fields of a row: their nesting, and the names that have a role."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -36,6 +37,20 @@ class Leaf(NamedTuple):
     @property
     def is_compressed(self) -> bool:
         return isinstance(self.field, Frames) and self.field.compress
+
+
+def scaled(field: Field) -> Field:
+    """The same field, marked as holding actions that are scaled to [-1, 1].
+
+    The mark is stored with the buffer, so that a `Recorder` in any process sees it.
+    """
+    marked = copy.copy(field)
+    vars(marked)["scaled"] = True
+    return marked
+
+
+def is_scaled(field: Any) -> bool:
+    return getattr(field, "scaled", False)
 
 
 class Schema:
@@ -111,9 +126,11 @@ class Schema:
     def from_json(cls, entries: list[dict[str, Any]]) -> "Schema":
         items = []
         for entry in entries:
-            arguments = {key: value for key, value in entry.items() if key != "path"}
-            kind = Frames if "stack" in entry else Field
-            items.append((tuple(entry["path"]), kind(**arguments)))
+            arguments = {
+                key: value for key, value in entry.items() if key not in ("path", "scaled")
+            }
+            field = (Frames if "stack" in entry else Field)(**arguments)
+            items.append((tuple(entry["path"]), scaled(field) if entry.get("scaled") else field))
         schema = cls(nest(items))
         if schema.leaves != items:
             raise SchemaError("the stored fields repeat a name or are out of order")

@@ -33,7 +33,7 @@ STORED_NAMES = {
     },
     _SB3: {
         "her": "SharedHerReplayBuffer",
-        "open_episodes": f"OpenEpisodes={_SB3}.open_episodes:OpenEpisodes",
+        "open_episodes": f"OpenEpisodes={_SB3}.her:OpenEpisodes",
         "replay_buffer": "SharedReplayBuffer",
     },
 }

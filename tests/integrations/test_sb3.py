@@ -150,6 +150,82 @@ def test_a_saved_buffer_holds_its_rows_and_training_goes_on(tmp_path, unique_nam
     assert not in_file or not os.listdir(tmp_path / "blocks")
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 2)])
+def test_a_saved_buffer_goes_on_with_another_number_of_envs(tmp_path, before, after):
+    first = model_on(envs(before), buffer_size=60, n_steps=2, gamma=0.9).learn(12)
+    first.save_replay_buffer(tmp_path / "rows")
+    model = model_on(envs(after), buffer_size=60, learning_starts=0)
+    model.load_replay_buffer(tmp_path / "rows")
+
+    adapter = model.learn(18).replay_buffer
+
+    assert (len(adapter.buffer), adapter.buffer.stats()["breaks"]) == (30, 0)
+    assert (adapter.n_envs, adapter.size()) == (after, 30 // after)
+    assert model.learn(36).replay_buffer.full and adapter.buffer_size == 60 // after
+
+
+def test_a_step_of_the_wrong_number_of_envs_names_n_envs():
+    obs = np.zeros((3, 3))
+
+    with pytest.raises(sr.SchemaError, match=r"3 values.*n_envs=1"):
+        SharedReplayBuffer(9, BOX, BOX).add(obs, obs, obs, np.ones(3), np.zeros(3), [{}] * 3)
+
+
+def test_a_done_that_is_nan_is_refused():
+    adapter, obs = SharedReplayBuffer(9, BOX, BOX), np.zeros((1, 3))
+
+    with pytest.raises(sr.SchemaError, match="done must be 0 or 1"):
+        adapter.add(obs, obs, obs, np.ones(1), np.full(1, np.nan), [{}])
+
+    assert adapter.size() == 0
+
+
+def test_mutable_rewards_can_be_relabelled_also_after_a_pickle():
+    adapter = model_on(envs(), mutable=["reward"]).learn(12).replay_buffer
+    loaded = pickle.loads(pickle.dumps(adapter))
+
+    for reward, each in enumerate((adapter, loaded)):
+        assert each.buffer.update(each.buffer.ids(), reward=np.full(12, reward)) == 12
+        assert each.sample(8).rewards.tolist() == [[reward]] * 8
+
+
+def test_each_tensor_takes_one_torch_call():
+    adapter = model_on(envs(), n_steps=2, gamma=0.9).learn(12).replay_buffer
+    calls = []
+
+    def note(frame, event, function):
+        if event == "c_call" and "torch" in f"{function.__module__} {type(function.__self__)}":
+            calls.append(function.__name__)
+
+    sys.setprofile(note)
+    try:
+        adapter.sample(8)
+    finally:
+        sys.setprofile(None)
+
+    assert calls == ["from_numpy"] * 6
+
+
+@pytest.mark.parametrize("rescaled", [False, True])
+@pytest.mark.parametrize("algorithm", [SAC, TD3, None])
+def test_a_recorder_stores_actions_as_the_learner_does(algorithm, rescaled):
+    env = gym.make("Pendulum-v1")
+    if algorithm:
+        adapter = pickle.loads(pickle.dumps(model_on(env, algorithm).replay_buffer))
+    else:  # As in CleanRL, which scales nothing.
+        adapter = SharedReplayBuffer(9, env.observation_space, env.action_space, "cpu")
+    if rescaled:
+        env = gym.wrappers.RescaleAction(env, np.float32([-1]), np.float32([1]))
+
+    with sr.ReplayBuffer.attach(adapter.buffer.name) as attached:
+        recorder = sr.Recorder(attached, env)
+        recorder.reset(seed=0)
+        recorder.step(np.float32([0.5 if rescaled else 1]))
+
+    assert adapter.buffer.fields == sr.fields_for(env)
+    assert adapter.sample(1).actions.item() == (0.5 if algorithm or rescaled else 1)
+
+
 def test_a_fixed_name_stops_neither_a_model_nor_its_rows_from_loading(tmp_path, unique_name):
     model = model_on(envs(), name=unique_name).learn(30)
     model.save(tmp_path / "model")
@@ -254,6 +330,7 @@ def test_reset_drops_all_rows():
         ({"optimize_memory_usage": True}, "Leave it off"),
         ({"n_steps": 3}, "needs gamma"),
         ({"n_steps": 0}, "n_steps must be"),
+        ({"mutable": ["obs"]}, "mutable may name"),
         ({"gamma": 2}, "gamma must be"),
         ({"stack": 4, "axis": 0}, "does not split"),
     ],

@@ -192,6 +192,17 @@ def test_a_loaded_buffer_can_go_on_with_its_open_episodes(tmp_path):
     assert model.replay_buffer.buffer.stats()["breaks"] == 0
 
 
+def test_a_loaded_buffer_goes_on_with_another_number_of_envs(tmp_path):
+    her_model(walks()).learn(22).save_replay_buffer(tmp_path / "rows")
+    model = her_model(Walk(5000, (3,)))
+    model.load_replay_buffer(tmp_path / "rows", truncate_last_traj=False)
+
+    data = model.learn(6).replay_buffer.sample(1000).next_observations
+
+    reached, goal = data["achieved_goal"][200:], data["desired_goal"][200:]
+    assert len(reached.unique()) == 28 and torch.equal(reached // 10, goal // 10)
+
+
 def test_a_pickle_leaves_the_env_behind_and_takes_one_once():
     buffer = her_model(env := walks()).learn(20).replay_buffer
 

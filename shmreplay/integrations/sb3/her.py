@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from shmreplay.errors import EmptyError, SchemaError
-from shmreplay.integrations.sb3.open_episodes import OpenEpisodes
 from shmreplay.integrations.sb3.replay_buffer import Drawn, SharedReplayBuffer, seed_for_a_draw
 from shmreplay.memory.names import Directory
 from shmreplay.sampling.options import Hindsight
+from shmreplay.schema import values
+from shmreplay.schema.leaves import Schema
 from shmreplay.support import checks, nested
 from shmreplay.support.warning import warn
 
@@ -48,8 +49,9 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
         gamma: The discount within those steps. If not given, the algorithm's is used.
         stack: How many frames an image observation stacks. Each is then stored only once.
         axis: The axis along which they are stacked. By default it is chosen as by `fields_for`.
-        spare: Extra room for the frames at episode starts, as a fraction of `buffer_size`.
+        spare: Room reserved at first for the frames of episode starts, as for `Frames`.
         compress: Whether images are stored compressed, without loss.
+        mutable: The fields that `.buffer.update` may change, such as `["reward"]`.
         name: What other processes attach to `.buffer` by.
         directory: Keep the rows in a file there, in place of shared memory.
 
@@ -88,6 +90,7 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
         axis: int | None = None,
         spare: float = 0.1,
         compress: bool = False,
+        mutable: Iterable[str] = (),
         name: str | None = None,
         directory: Directory = None,
     ) -> None:
@@ -110,6 +113,7 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
             axis=axis,
             spare=spare,
             compress=compress,
+            mutable=mutable,
             name=name,
             directory=directory,
         )
@@ -132,6 +136,9 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
                 "The last trajectory in the replay buffer will be truncated. If the envs are still "
                 "in the episodes of the save, pass truncate_last_traj=False to load_replay_buffer."
             )
+        self._truncate_open_episodes()
+
+    def _truncate_open_episodes(self) -> None:
         for env in np.flatnonzero(self._open.lengths).tolist():
             rows = self._open.take(env)
             rows["truncated"][-1] = True
@@ -141,6 +148,11 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
         """Drop all rows, and the steps of the open episodes."""
         super().reset()
         self._open.lengths[:] = 0
+
+    def _change_envs(self, count: int) -> None:
+        super()._change_envs(count)
+        self._truncate_open_episodes()
+        self._open = OpenEpisodes(self._fields, count)
 
     def _write(self, step: dict[str, Any]) -> None:
         self._open.append(step)
@@ -166,7 +178,8 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
         relabelled = int(self.her_ratio * batch_size)
         parts = [super()._draw(batch_size - relabelled, env)] if relabelled < batch_size else []
         parts += [self._draw_relabelled(relabelled, env)] if relabelled else []
-        return Drawn(*map(_joined, zip(*parts, strict=True)))
+        rows, rewards, steps = map(_joined, zip(*parts, strict=True))
+        return rows, rewards, steps
 
     def _draw_relabelled(self, count: int, env: Any) -> Drawn:
         strategy: Any = _strategy(self.goal_selection_strategy).name.lower()
@@ -178,7 +191,7 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
             hindsight=hindsight,
             seed=seed_for_a_draw(),
         )
-        return Drawn(batch, batch["reward"], batch.steps)
+        return batch, batch["reward"], batch.steps if self.n_steps > 1 else None
 
     def _reward_function(self, normaliser: Any) -> Callable[..., np.ndarray]:
         """It normalises each step's reward, since `VecNormalize` clips them one by one."""
@@ -197,6 +210,39 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
         """An env may not pickle, so `load_replay_buffer` calls `set_env`."""
         attributes, checkpoint = super().__getstate__()
         return attributes | {"env": None}, checkpoint
+
+
+class OpenEpisodes:
+    """Each env's unfinished episode, until it can be stored whole. `lengths` has their steps."""
+
+    def __init__(self, fields: dict[str, Any], envs: int) -> None:
+        self.lengths = np.zeros(envs, np.int64)
+        self._schema = Schema(fields)
+        self._envs = np.arange(envs)
+        self._arrays = [np.zeros((envs, 1, *x.shape), x.dtype) for _, x in self._schema.leaves]
+
+    def append(self, step: dict[str, Any]) -> None:
+        """Copy a step of all envs. If a value does not fit, no episode grows."""
+        given = values.flatten(self._schema.fields, step, [])
+        if self.lengths.max() == self._arrays[0].shape[1]:
+            self._arrays = [np.concatenate([array, array], axis=1) for array in self._arrays]
+        for leaf, array, value in zip(self._schema.leaves, self._arrays, given, strict=True):
+            array[self._envs, self.lengths] = values.convert(leaf, value, self._envs.shape)
+        self.lengths += 1
+
+    def take(self, env: int) -> dict[str, Any]:
+        """Remove an env's steps. The arrays are valid until the next `append`."""
+        length, self.lengths[env] = self.lengths[env], 0
+        pairs = zip(self._schema.leaves, self._arrays, strict=True)
+        return nested.nest((leaf.path, array[env, :length]) for leaf, array in pairs)
+
+    def __getstate__(self) -> tuple[dict[str, Any], np.ndarray, list[np.ndarray]]:
+        """Only public classes, so that the pickle outlasts changes to the others."""
+        return self._schema.fields, self.lengths, self._arrays
+
+    def __setstate__(self, state: tuple[dict[str, Any], np.ndarray, list[np.ndarray]]) -> None:
+        fields, self.lengths, self._arrays = state
+        self._schema, self._envs = Schema(fields), np.arange(len(self.lengths))
 
 
 class _NoEpisodeError(EmptyError, RuntimeError):
@@ -222,7 +268,7 @@ def _strategy(given: Any) -> GoalSelectionStrategy:
 
 
 def _joined(parts: tuple[Any, ...]) -> Any:
-    """Nested arrays end to end. Without `gamma` the steps are `None`, and stay so."""
+    """Nested arrays end to end. With `n_steps=1` the steps are `None`, and stay so."""
     return nested.nest(
         (path, None if first is None else np.concatenate([nested.at(x, path) for x in parts]))
         for path, first in nested.leaves(parts[0])

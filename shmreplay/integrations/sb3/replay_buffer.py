@@ -6,26 +6,31 @@ the shapes and dtypes of Stable-Baselines3 only when they are sampled.
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
 import pickle
+import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.writer import Writer
-from shmreplay.integrations.sb3 import algorithm, pickling
-from shmreplay.memory.names import Directory
+from shmreplay.errors import SchemaError
+from shmreplay.integrations.sb3 import algorithm
+from shmreplay.memory.names import Directory, resolve
 from shmreplay.recording.spaces import Images, transition_fields
 from shmreplay.schema.fields import Frames
-from shmreplay.schema.leaves import Schema
+from shmreplay.schema.leaves import Schema, scaled
 from shmreplay.support import checks, nested
 from shmreplay.support.arrays import to_array
-from shmreplay.support.nested import nest
+from shmreplay.support.warning import warn
 
 if TYPE_CHECKING:
     import torch
@@ -34,14 +39,16 @@ if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecNormalize
 
 _buffers: Any = checks.optional_module("stable_baselines3.common.buffers", "sb3")
+_spaces: Any = checks.optional_module("gymnasium.spaces", "sb3")
+_torch: Any = checks.optional_module("torch", "sb3")
 
 algorithm.hide_warning_that_n_steps_is_ignored()
 
+_CPU = _torch.device("cpu")
+_FLOAT32 = np.dtype(np.float32)
 
-class Drawn(NamedTuple):
-    rows: Mapping[str, Any]
-    returns: np.ndarray  # Normalised.
-    steps: Any  # How many each return spans, if there is a gamma.
+# The rows, their normalised returns, and how many steps each spans if that may be more than one.
+Drawn = tuple[Mapping[str, Any], np.ndarray, Any]
 
 
 class SharedReplayBuffer(_buffers.ReplayBuffer):
@@ -64,14 +71,16 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         gamma: The discount within those steps. If not given, the algorithm's is used.
         stack: How many frames an image observation stacks. Each is then stored only once.
         axis: The axis along which they are stacked. By default it is chosen as by `fields_for`.
-        spare: Extra room for the frames at episode starts, as a fraction of `buffer_size`.
+        spare: Room reserved at first for the frames of episode starts, as for `Frames`.
         compress: Whether images are stored compressed, without loss.
+        mutable: The fields that `.buffer.update` may change, such as `["reward"]`.
         name: What other processes attach to `.buffer` by.
         directory: Keep the rows in a file there, in place of shared memory.
 
     Raises:
         ValueError: An argument is out of range, or `n_steps` is above 1 and no `gamma` is known.
-        SchemaError: A space cannot be stored, or an image does not split into `stack` frames.
+        SchemaError: A space cannot be stored, an image does not split into `stack` frames, or
+            `mutable` names a field that cannot change.
 
     Example:
         >>> from stable_baselines3 import DQN
@@ -81,6 +90,8 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         >>> len(model.replay_buffer.buffer)
         20
     """
+
+    _is_resumed = False  # It was loaded, and the envs that go on may be more or fewer.
 
     def __init__(
         self,
@@ -98,6 +109,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         axis: int | None = None,
         spare: float = 0.1,
         compress: bool = False,
+        mutable: Iterable[str] = (),
         name: str | None = None,
         directory: Directory = None,
     ) -> None:
@@ -123,10 +135,20 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         fields = transition_fields(observation_space, action_space, Images(stack, axis, compress))
-        self._fields = _with_spare(fields, spare)
+        self._fields = _adjusted(fields, spare, mutable)
+        if owner and isinstance(action_space, _spaces.Box) and "action" in fields:
+            # An algorithm stores its actions scaled, and CleanRL's loops store theirs as they are.
+            self._fields["action"] = scaled(self._fields["action"])
         self._name = name
         self._directory = directory
         self._seed = _seed_from_numpy()
+        self._prepare_draws()
+
+    def _prepare_draws(self) -> None:
+        self._keys = tuple(name for name in self._fields if name != "truncated")
+        self._action_dtype = np.dtype(self._maybe_cast_dtype(self.action_space.dtype))
+        shapes = self.obs_shape if isinstance(self.obs_shape, dict) else {"": self.obs_shape}
+        self._has_empty_space = not self.action_dim or any(0 in x for x in shapes.values())
 
     @cached_property
     def buffer(self) -> ReplayBuffer:
@@ -171,14 +193,28 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             SchemaError: A value does not fit its space. Nothing is stored.
             TypeError: `infos` is read, and is not a dict for each env.
         """
+        done = to_array(done).reshape(-1)
+        if done.dtype.kind == "f" and not np.isfinite(done).all():
+            raise SchemaError(f"done must be 0 or 1 for each env, got {done}")
+        if len(done) != self.n_envs:
+            self._change_envs(len(done))
+        self._is_resumed = False
         timeouts = self._timeouts(infos)
-        terminated = np.asarray(done, bool).reshape(-1) & ~timeouts
+        terminated = done.astype(bool) & ~timeouts
         step: dict[str, Any] = {"reward": reward, "terminated": terminated, "truncated": timeouts}
         if "obs" in self._fields:  # Only an empty space has no field.
             step["obs"], step["next_obs"] = self._stored_parts(obs), self._stored_parts(next_obs)
         if "action" in self._fields:
             step["action"] = to_array(action).reshape(-1, *self._fields["action"].shape)
         self._write(step)
+
+    def _change_envs(self, count: int) -> None:
+        if not self._is_resumed or not count:
+            raise SchemaError(
+                f"done has {count} values, but the buffer was made with n_envs={self.n_envs}. "
+                "Pass one step of each env."
+            )
+        self.n_envs, self.buffer_size = count, max(self.buffer.capacity // count, 1)
 
     def _write(self, step: dict[str, Any]) -> None:
         self._writer.add(step)
@@ -246,30 +282,50 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         Raises:
             EmptyError: No row is stored.
         """
+        # A torch call costs as much as ten of NumPy, so each tensor gets one, at the very end.
         rows, rewards, steps = self._draw(batch_size, env)
+        count = len(rewards)
+        if self._has_empty_space:
+            rows = self._with_empty_spaces(rows, count)
+        tensor = _torch.from_numpy if self.device == _CPU else self._on_device
+        obs, next_obs, shape = rows["obs"], rows["next_obs"], self.obs_shape
+        if is_dict := isinstance(shape, dict):
+            obs = {key: obs[key].reshape(count, *part) for key, part in shape.items()}
+            next_obs = {key: next_obs[key].reshape(count, *part) for key, part in shape.items()}
+        elif obs.ndim == 1:
+            obs, next_obs = obs.reshape(count, *shape), next_obs.reshape(count, *shape)
+        if env is not None:
+            obs, next_obs = self._normalize_obs(obs, env), self._normalize_obs(next_obs, env)
+        actions = rows["action"].reshape(count, self.action_dim)
+        if actions.dtype != self._action_dtype:
+            actions = actions.astype(self._action_dtype)
         dones = rows["terminated"]
         if not self.handle_timeout_termination:
             dones = dones | rows["truncated"]
-        actions = _shaped(rows.get("action"), (len(dones), self.action_dim), self.action_space)
-        actions = actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)
-        is_dict = isinstance(self.obs_shape, dict)
-        samples = _buffers.DictReplayBufferSamples if is_dict else _buffers.ReplayBufferSamples
-        return samples(
-            observations=self._observations(rows.get("obs"), len(dones), env),
-            actions=self.to_torch(actions, copy=False),
-            next_observations=self._observations(rows.get("next_obs"), len(dones), env),
-            dones=self._column(dones),
-            rewards=self._column(rewards),
-            discounts=self._column(self.gamma**steps) if self.n_steps > 1 else None,
+        return (_buffers.DictReplayBufferSamples if is_dict else _buffers.ReplayBufferSamples)(
+            {key: tensor(part) for key, part in obs.items()} if is_dict else tensor(obs),
+            tensor(actions),
+            {key: tensor(part) for key, part in next_obs.items()} if is_dict else tensor(next_obs),
+            tensor(dones.astype(_FLOAT32)[:, None]),
+            tensor(rewards[:, None]),
+            None if steps is None else tensor(_powers(self.gamma, self.n_steps).take(steps, 0)),
         )
 
     def _draw(self, batch_size: int, env: Any) -> Drawn:
-        seed = seed_for_a_draw()
-        if self.n_steps == 1 or env is None or not env.norm_reward:
-            batch = self.buffer.sample(batch_size, n_step=self.n_steps, gamma=self.gamma, seed=seed)
-            return Drawn(batch, self._normalize_reward(batch["reward"], env), batch.steps)
+        seed, n_steps = seed_for_a_draw(), self.n_steps
+        keys = self._keys if self.handle_timeout_termination else None
+        if n_steps == 1:
+            batch = self.buffer.sample(batch_size, keys=keys, seed=seed)
+            rewards = batch["reward"]
+            return batch, rewards if env is None else self._normalize_reward(rewards, env), None
+        if env is None or not env.norm_reward:
+            gamma = self.gamma
+            batch = self.buffer.sample(
+                batch_size, n_step=n_steps, gamma=gamma, keys=keys, seed=seed
+            )
+            return batch, batch["reward"], batch.steps
         # VecNormalize clips each reward, so normalising their sum would give another return.
-        windows: Any = self.buffer.sample_sequences(batch_size, self.n_steps, seed=seed)
+        windows: Any = self.buffer.sample_sequences(batch_size, n_steps, keys=keys, seed=seed)
         rewards = self._normalize_reward(windows["reward"], env) * windows.mask
         steps = windows.mask.sum(axis=1)
         first, last = np.s_[:, 0], (np.arange(batch_size), steps - 1)
@@ -277,41 +333,55 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             key: _take(value, first if key in ("obs", "action") else last)
             for key, value in windows.items()
         }
-        return Drawn(rows, rewards @ self.gamma ** np.arange(self.n_steps), steps)
+        return rows, (rewards @ self.gamma ** np.arange(n_steps)).astype(_FLOAT32), steps
 
-    def _observations(self, obs: Any, count: int, env: Any) -> Any:
-        space: Any = self.observation_space
-        if not isinstance(self.obs_shape, dict):
-            obs = self._normalize_obs(_shaped(obs, (count, *self.obs_shape), space), env)
-            return self.to_torch(obs, copy=False)
-        obs = {
-            key: _shaped(obs and obs.get(key), (count, *shape), space.spaces[key])
-            for key, shape in self.obs_shape.items()
-        }
-        obs = self._normalize_obs(obs, env)
-        return {key: self.to_torch(part, copy=False) for key, part in obs.items()}
+    def _on_device(self, array: np.ndarray) -> Any:
+        return self.to_torch(array, copy=False)
 
-    def _column(self, values: np.ndarray) -> Any:
-        return self.to_torch(values.astype(np.float32).reshape(-1, 1), copy=False)
+    def _with_empty_spaces(self, rows: Mapping[str, Any], count: int) -> dict[str, Any]:
+        """They have no field, and Stable-Baselines3 expects an empty array."""
+
+        def filled(stored: Any, space: Any) -> Any:
+            if isinstance(space, _spaces.Dict):
+                return {key: filled(stored and stored.get(key), space[key]) for key in space}
+            return np.empty((count, *space.shape), space.dtype) if stored is None else stored
+
+        spaces = dict.fromkeys(("obs", "next_obs"), self.observation_space)
+        spaces["action"] = self.action_space
+        return {**rows, **{name: filled(rows.get(name), each) for name, each in spaces.items()}}
 
     def __getstate__(self) -> tuple[dict[str, Any], np.ndarray]:
-        """`save_replay_buffer` pickles this object, and a handle would pickle as a mere name."""
+        """`save_replay_buffer` pickles this object, so the rows go in as a checkpoint."""
         attributes = {k: v for k, v in vars(self).items() if k not in ("buffer", "_writer")}
-        return attributes, pickling.to_bytes(self.buffer, self._directory)
+        return attributes, _to_bytes(self.buffer, self._directory)
 
     def __setstate__(self, state: tuple[dict[str, Any], np.ndarray]) -> None:
         attributes, checkpoint = state
-        self.__dict__.update(attributes, _seed=_seed_from_numpy())
+        self.__dict__.update(attributes, _seed=_seed_from_numpy(), _is_resumed=True)
         owner = algorithm.calling("load_replay_buffer")
         self.n_steps, self.gamma = algorithm.n_steps_and_gamma(owner, self.n_steps, self.gamma)
-        self.buffer = pickling.from_bytes(checkpoint, self._name, self._directory, self._seed)
+        self._prepare_draws()
+        self.buffer = _from_bytes(checkpoint, self._name, self._directory, self._seed)
 
 
-def _with_spare(fields: dict[str, Any], spare: float) -> dict[str, Any]:
-    return nest(
+def _adjusted(fields: dict[str, Any], spare: float, mutable: Iterable[str]) -> dict[str, Any]:
+    names = [mutable] if isinstance(mutable, str) else list(mutable)
+    if wrong := [name for name in names if name not in ("action", "reward") or name not in fields]:
+        raise SchemaError(
+            f"mutable may name 'action' and 'reward', got {wrong}. The observations and the flags "
+            "decide where episodes end, so they cannot change."
+        )
+    fields = fields | {name: replace(fields[name], mutable=True) for name in names}
+    return nested.nest(
         (path, replace(field, spare=spare) if isinstance(field, Frames) else field)
         for path, field in Schema(fields).leaves
     )
+
+
+@functools.lru_cache(16)
+def _powers(gamma: float, n_steps: int) -> np.ndarray:
+    """The discount for each number of steps, as a column."""
+    return (gamma ** np.arange(n_steps + 1))[:, None].astype(_FLOAT32)
 
 
 def seed_for_a_draw() -> int:
@@ -324,10 +394,39 @@ def _seed_from_numpy() -> int:
     return zlib.crc32(pickle.dumps(np.random.get_state()))
 
 
-def _shaped(stored: np.ndarray | None, shape: tuple[int, ...], space: Any) -> np.ndarray:
-    """The values of a space in Stable-Baselines3's shape. An empty one has none stored."""
-    return np.empty(shape, space.dtype) if stored is None else stored.reshape(shape)
-
-
 def _take(value: Any, index: Any) -> Any:
     return nested.map_leaves(lambda array: array[index], value)
+
+
+def _to_bytes(buffer: ReplayBuffer, directory: Directory) -> np.ndarray:
+    with _scratch_file(directory) as path:
+        buffer.save(path, hold=True)
+        # The mapping outlives the file, and is pickled without a copy in memory.
+        return np.asarray(np.memmap(path, mode="r"))
+
+
+def _from_bytes(
+    checkpoint: np.ndarray, name: str | None, directory: Directory, seed: int
+) -> ReplayBuffer:
+    with _scratch_file(directory) as path:
+        checkpoint.tofile(path)
+        try:
+            return ReplayBuffer.load(path, name=name, directory=directory, seed=seed)
+        except FileExistsError:
+            # Unpickling takes no arguments, so an error would leave the rows out of reach.
+            buffer = ReplayBuffer.load(path, directory=directory, seed=seed)
+    warn(
+        f"the name {name!r} is taken, so the loaded buffer is named {buffer.name!r}. "
+        "To keep the name, close the other buffer first."
+    )
+    return buffer
+
+
+@contextlib.contextmanager
+def _scratch_file(directory: Directory) -> Iterator[str]:
+    """A path beside a file-backed buffer, where there is room, or else in the temporary folder."""
+    parent = None if directory is None else resolve(directory)
+    if parent:
+        os.makedirs(parent, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        yield os.path.join(folder, "checkpoint.npz")
