@@ -40,6 +40,7 @@ class Changing:
             SchemaError: A key, shape or value does not fit its field. Nothing is stored.
             ValueError: `priority` is negative or not finite, or the buffer is uniform.
             TimeoutError: A `RateLimit` ran out of time.
+            MemoryError: The frames need more room, and there is none.
 
         Example:
             >>> import shmreplay as sr
@@ -71,6 +72,7 @@ class Changing:
             SchemaError: A key, shape or value does not fit its field. No row is stored.
             ValueError: A priority is negative or not finite, or the buffer is uniform.
             TimeoutError: A `RateLimit` ran out of time.
+            MemoryError: The frames need more room, and there is none.
         """
         return self._handle.appender().extend(rows, fields, priority)
 
@@ -109,8 +111,8 @@ class Changing:
         """Change mutable fields of stored rows. A reader gets all of a row's change or none of it.
 
         Args:
-            ids: Of any shape. Padding (-1) and rows that are gone are skipped, and so may be a row
-                that another process is updating just then. Of a repeated id the last wins.
+            ids: Of any shape. Padding (-1) and rows that are gone are skipped. Of a repeated id
+                the last wins.
             rows: New values for any of the mutable fields, each with the shape of `ids` in front.
             **fields: The values as keywords, beside or in place of `rows`.
 
@@ -120,6 +122,7 @@ class Changing:
         Raises:
             SchemaError: A field is not mutable, or a value does not fit it. Nothing is changed.
             ValueError: An id was never issued. Nothing is changed.
+            ReplayError: Another process stays paused in its update of one of the rows.
 
         Example:
             >>> import shmreplay as sr

@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from shmreplay.batch import Batch
 from shmreplay.kernels.tables import ENDED, PADDING
 from shmreplay.sampling import rows
 from shmreplay.sampling.sampler import Sampler
 from shmreplay.schema import values
 from shmreplay.store import pacing, scan
-from shmreplay.store.append import Appender
+from shmreplay.store.append import Appender, Streams
+from shmreplay.store.handle import Handle
 from shmreplay.store.store import Store
-from shmreplay.store.streams import Streams
 from shmreplay.support import checks
 
 _CHUNK_BYTES = 4 << 20
@@ -63,6 +64,12 @@ def extend_from(appender: Appender, source: Sampler, latest: int | None) -> None
             if row_id in lane_after:
                 free_lanes.append(lane_after.pop(row_id))
                 streams.states[["started", "open"]][free_lanes[-1]] = 0, 0
+
+
+def fetch(handle: Handle, ids: np.ndarray) -> Batch:
+    """Rows that a walk holds."""
+    with handle.sampler() as sampler:
+        return rows.those_left(sampler, ids.copy(), None)
 
 
 def _check_compatible(store: Store, other: Store) -> None:

@@ -1,8 +1,9 @@
 """`ReplayBuffer`: making, finding, describing, saving and closing one."""
 
 import os
+import tempfile
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -18,10 +19,9 @@ from shmreplay.settings import Proportional, Rank, RateLimit, Settings
 from shmreplay.store import pacing, scan
 from shmreplay.store.handle import Handle
 from shmreplay.store.store import Store
-from shmreplay.support import checks
+from shmreplay.support import checks, pickles
 from shmreplay.support.nested import nest
 from shmreplay.support.text import printable
-from shmreplay.support.warning import warn
 
 _Class = TypeVar("_Class")
 
@@ -40,8 +40,9 @@ def _with_own_methods(cls: type[_Class]) -> type[_Class]:
 class ReplayBuffer(Reading, Changing):
     """A ring of transitions in named shared memory, which many processes write and read at once.
 
-    Pass this object to other processes: it pickles as its name, and survives `fork`. Threads may
-    share it. Any call raises `ClosedError` once it is closed.
+    Pass this object to other processes through `Collectors`, `multiprocessing` or `fork`, and they
+    share its rows. Any other pickling raises `TypeError`, and `copy.deepcopy` makes a new buffer.
+    Threads may share it. Any call raises `ClosedError` once it is closed.
 
     Args:
         capacity: How many rows it holds. The oldest are overwritten.
@@ -119,6 +120,7 @@ class ReplayBuffer(Reading, Changing):
         *,
         name: str | None = None,
         capacity: int | None = None,
+        rate_limit: RateLimit | Literal["saved"] | None = "saved",
         persist: bool = False,
         directory: Directory = None,
         seed: int | None = None,
@@ -130,6 +132,7 @@ class ReplayBuffer(Reading, Changing):
             path: A file that `save` wrote.
             name: As for a new buffer; the old name is not in the file.
             capacity: In place of the saved one. A smaller one keeps the newest rows.
+            rate_limit: A `RateLimit` in place of the saved one, or `None` for none.
             persist: As for a new buffer.
             directory: As for a new buffer.
             seed: As for a new buffer.
@@ -145,7 +148,8 @@ class ReplayBuffer(Reading, Changing):
         """
         seed = checks.seed(seed)
         where = {"name": name, "persist": persist, "directory": directory}
-        return cls.__new__(cls)._open(checkpoint.load(path, capacity, progress, where), seed)
+        store = checkpoint.load(path, capacity, progress, where, rate_limit)
+        return cls.__new__(cls)._open(store, seed)
 
     @property
     def name(self) -> str:
@@ -221,29 +225,28 @@ class ReplayBuffer(Reading, Changing):
             merge.extend_from(self._handle.appender(), sampler, latest)
 
     def save(
-        self, path: str | os.PathLike[str], *, progress: bool = False, hold: bool = False
+        self, path: str | os.PathLike[str], *, progress: bool = False, hold: bool = True
     ) -> int:
         """Write a checkpoint while the writers go on. It replaces the file only once it is whole.
 
         Args:
             path: The file.
             progress: Whether to show a bar, which needs the `progress` extra.
-            hold: Whether a writer waits before it overwrites a row that is not saved yet. Without
-                it fast writers can overtake the save, which then warns; if it kept less than half
-                of the rows, the old file stays as `path + ".previous"`.
+            hold: Whether a writer waits before it overwrites a row that is not saved yet. With
+                `False` none waits, and the file lacks the oldest rows if writers overtake the save.
 
         Returns:
             How many rows were saved.
 
         Raises:
-            ReplayError: Every row was overwritten before it could be saved.
+            ReplayError: With `hold=False`, under half of the rows were left. The file is unchanged.
             OSError: The file cannot be written.
 
         Example:
             >>> import shmreplay as sr
             >>> buffer = sr.ReplayBuffer(10, {"x": sr.Field()})
             >>> _ = buffer.extend(x=[1, 2, 3])
-            >>> buffer.save("replay.npz", hold=True)
+            >>> buffer.save("replay.npz")
             3
             >>> len(sr.ReplayBuffer.load("replay.npz"))
             3
@@ -266,7 +269,21 @@ class ReplayBuffer(Reading, Changing):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (type(self), self._name, self._handle.store().block.directory, self._token)
+        refusal = (
+            f"a pickle of buffer {self._name!r} would not hold its rows. To keep them in a file, "
+            "use buffer.save(path). To share them with a process that Collectors or "
+            "multiprocessing did not start, send buffer.name and call ReplayBuffer.attach(name)."
+        )
+        directory = self._handle.store().block.directory
+        return pickles.as_handle(refusal, _attach, type(self), self._name, directory, self._token)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ReplayBuffer":
+        block = self._handle.store().block
+        with tempfile.TemporaryDirectory(
+            dir=None if block.in_memory else block.directory
+        ) as folder:
+            self.save(path := os.path.join(folder, "copy.npz"))
+            return self.load(path, directory=block.directory)
 
     def __repr__(self) -> str:
         fields = ", ".join(map(printable, self._settings.schema.fields))
@@ -283,15 +300,14 @@ def _attach(
     kind: type[ReplayBuffer], name: str, directory: str, token: str | None = None
 ) -> ReplayBuffer:
     """Pickles of release 0.1.0 have no token."""
+    remedy = "A pickle of a buffer holds only its name: to keep the rows, use save()."
     try:
         buffer = kind.attach(name, directory=directory)
     except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"{error} A pickle of a buffer holds only its name: to keep the rows, use save()."
-        ) from None
+        raise FileNotFoundError(f"{error} {remedy}") from None
     if token not in (None, buffer._token):
-        warn(
-            f"the buffer that was pickled as {name!r} is gone, and this is a later one of that "
-            "name. A pickle holds only the name: to keep the rows, use save()."
+        buffer.close()
+        raise FileNotFoundError(
+            f"the buffer that was pickled as {name!r} is gone, and another has its name. {remedy}"
         )
     return buffer

@@ -8,10 +8,9 @@ from numpy.typing import ArrayLike
 
 from shmreplay.schema import values
 from shmreplay.schema.values import Value
-from shmreplay.store import doubts
-from shmreplay.store.append import Appender
+from shmreplay.store.append import Appender, Streams
 from shmreplay.store.handle import Handle
-from shmreplay.store.streams import Streams
+from shmreplay.store.roles import check_flags
 from shmreplay.support import checks
 from shmreplay.support.arrays import INT64, NO_INTS
 
@@ -32,7 +31,7 @@ class Writer:
                 "'terminated', 'done' or 'truncated' field. Declare one, or pass autoreset=None."
             )
         if autoreset:
-            doubts.check_flags(store)
+            check_flags(store)
         self._handle = handle
         self._era = handle.era
         self._streams = Streams(appender.context, self._count, autoreset is not None)
@@ -62,17 +61,24 @@ class Writer:
             SchemaError: A key, shape or value does not fit its field. No row is stored.
             ValueError: `priority` or `env_ids` is out of range.
             TimeoutError: A `RateLimit` ran out of time.
+            MemoryError: The frames need more room, and there is none.
         """
         appender = self._handle.appender()
         streams = self._streams if self._era is self._handle.era else self._start_over(appender)
         if env_ids is None:
-            lanes, count = NO_INTS, self._count
+            env_indices, count = NO_INTS, self._count
         else:
-            lanes = self._lanes(env_ids)
-            count = len(lanes)
+            env_indices = self._checked(env_ids)
+            count = len(env_indices)
         ids = np.empty(count, INT64)
         appender.write(
-            appender.listed(rows, fields), count, ids, streams, streams.stride, lanes, priority
+            appender.listed(rows, fields),
+            count,
+            ids,
+            streams,
+            streams.stride,
+            env_indices,
+            priority,
         )
         return ids
 
@@ -87,7 +93,7 @@ class Writer:
         """
         appender = self._handle.appender()
         streams = self._streams if self._era is self._handle.era else self._start_over(appender)
-        appender.end_episodes(streams, None if env_ids is None else self._lanes(env_ids))
+        appender.end_episodes(streams, None if env_ids is None else self._checked(env_ids))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Writer cannot be pickled. Send the buffer, and call writer() there.")
@@ -100,12 +106,14 @@ class Writer:
         self._streams, self._era = streams, self._handle.era
         return streams
 
-    def _lanes(self, env_ids: Any) -> np.ndarray:
-        lanes = values.as_ids("env_ids", env_ids).flatten()  # A copy, which nobody else changes.
-        listed = lanes.tolist()
+    def _checked(self, env_ids: Any) -> np.ndarray:
+        env_indices = values.as_ids(
+            "env_ids", env_ids
+        ).flatten()  # A copy, which nobody else changes.
+        listed = env_indices.tolist()
         in_range = not listed or (min(listed) >= 0 and max(listed) < self._count)
         if not in_range or len(set(listed)) < len(listed):
             raise ValueError(
-                f"env_ids must be distinct and between 0 and {self._count - 1}, got {lanes}"
+                f"env_ids must be distinct and between 0 and {self._count - 1}, got {env_indices}"
             )
-        return lanes
+        return env_indices

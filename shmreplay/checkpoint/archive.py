@@ -16,12 +16,12 @@ from typing import IO, cast
 
 import numpy as np
 
-from shmreplay.checkpoint import crc
 from shmreplay.errors import FormatError
 from shmreplay.memory import files
 from shmreplay.memory.system import OpenFile, open_file, require_linux
+from shmreplay.support.text import printable
 
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSIONS = (1, 2, 3)
 
 _UNSET = b"0" * 8
 _TRAILER = re.compile(rb"shmreplay checkpoint (\d{1,9}) crc32 ([0-9a-f]{8})\Z")
@@ -37,7 +37,6 @@ class _ChecksummedFile:
     def __init__(self, file: OpenFile) -> None:
         self._file = file
         self.nbytes = self.checksum = 0
-        self.leaves_out = False  # Whether the caller adds the sum of what is now written.
 
     def write(self, data: bytes) -> int:
         rest = memoryview(data)
@@ -47,10 +46,7 @@ class _ChecksummedFile:
                 rest = rest[os.write(self._file.fileno(), rest) :]
             if len(data) > _READ_BYTES:  # The disk works while we fetch and sum the next member.
                 files.start_writing(self._file)
-        if self.leaves_out:
-            self.checksum = crc.carried(self.checksum, len(data))
-        else:
-            self.checksum = zlib.crc32(data, self.checksum)
+        self.checksum = zlib.crc32(data, self.checksum)
         self.nbytes += len(data)
         return len(data)
 
@@ -67,13 +63,13 @@ class _Zip(zipfile.ZipFile):
 
 
 def checked_target(given: str) -> str:
-    path = os.path.realpath(os.path.expanduser(given))
+    path, shown = os.path.realpath(os.path.expanduser(given)), printable(given)
     if given.endswith(os.sep) or os.path.isdir(path):
-        raise IsADirectoryError(f"{given} names a folder. Give the checkpoint a file's name.")
+        raise IsADirectoryError(f"{shown} names a folder. Give the checkpoint a file's name.")
     if os.path.exists(path) and not os.path.isfile(path):
-        raise FileExistsError(f"{given} is not a regular file. Give the checkpoint another name.")
+        raise FileExistsError(f"{shown} is not a regular file. Give the checkpoint another name.")
     if not os.path.isdir(os.path.dirname(path)):
-        raise FileNotFoundError(f"the folder of {given} does not exist. Create it first.")
+        raise FileNotFoundError(f"the folder of {shown} does not exist. Create it first.")
     return path
 
 
@@ -91,35 +87,33 @@ class Draft:
         describe = np.lib.format.write_array_header_1_0
         if array.dtype.names:  # The later header has room for many fields.
             describe = np.lib.format.write_array_header_2_0
-        summed = self._summed
         with self._zip.open(f"{name}.npy", "w", force_zip64=True) as member:
-            summed.leaves_out = True  # The zip sums each member, and once is enough.
             describe(member, np.lib.format.header_data_from_array_1_0(array))
             member.write(array.view(np.uint8).data)
-            summed.leaves_out, end = False, summed.nbytes
-        summed.checksum ^= crc.carried(self._zip.getinfo(f"{name}.npy").CRC, summed.nbytes - end)
 
-    def finish(self, path: str, keep_as: str | None) -> None:
+    def finish(self, path: str) -> None:
         self._zip.close()
         descriptor, end = self._file.fileno(), self._summed.nbytes
         os.pwrite(descriptor, b"%08x" % self._summed.checksum, end - len(_UNSET))
         with contextlib.suppress(OSError):
             os.fchmod(descriptor, stat.S_IMODE(os.stat(path).st_mode))
-        files.replace(self._file, path, keep_as)
+        files.replace(self._file, path)
 
 
 class Archive:
     """An open checkpoint. Members are read as the dtype that the caller expects."""
 
-    def __init__(self, file: IO[bytes], path: str, verify: bool) -> None:
-        self.path = path
+    def __init__(self, file: IO[bytes], shown: str, verify: bool) -> None:
+        self._shown = shown
         self.nbytes = os.fstat(file.fileno()).st_size
         self._check_trailer(file, verify)
         with self._parsing("its table of contents"):
             self._zip = zipfile.ZipFile(file)
 
     def damaged(self, reason: str) -> FormatError:
-        return FormatError(f"{self.path} is damaged: {reason}. Load another checkpoint.")
+        return FormatError(
+            f"{self._shown} is damaged: {printable(reason)}. Load another checkpoint."
+        )
 
     def read(self, name: str, dtype: np.dtype, max_bytes: int) -> np.ndarray:
         """A member's items. Its own description is skipped, never evaluated."""
@@ -150,13 +144,13 @@ class Archive:
         trailer = _TRAILER.search(file.read(_TRAILER_BYTES))
         if not trailer:
             raise FormatError(
-                f"{self.path} is cut short, or is not a shmreplay checkpoint. "
+                f"{self._shown} is cut short, or is not a shmreplay checkpoint. "
                 "Load a whole file that save() wrote."
             )
         self.version = int(trailer[1])
         if self.version not in FORMAT_VERSIONS:
             raise FormatError(
-                f"{self.path} has format version {self.version} and this release reads "
+                f"{self._shown} has format version {self.version} and this release reads "
                 f"versions up to {FORMAT_VERSIONS[-1]}. Upgrade shmreplay."
             )
         if verify:
@@ -172,13 +166,14 @@ class Archive:
 def reading(path: str | os.PathLike[str], verify: bool = True) -> Iterator[Archive]:
     require_linux()
     path = os.path.expanduser(os.fsdecode(path))
+    shown = printable(path)
     if os.path.isdir(path):
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a checkpoint's file.")
+        raise IsADirectoryError(f"{shown} is a folder. Give the name of a checkpoint's file.")
     # Without O_NONBLOCK a named pipe would hang.
     with (
         open_file(path, os.O_RDONLY | os.O_NONBLOCK) as opened,
         open(opened.fileno(), "rb", closefd=False) as file,
     ):
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            raise FormatError(f"{path} is not a regular file. Copy the checkpoint to one first.")
-        yield Archive(file, path, verify)
+            raise FormatError(f"{shown} is not a regular file. Copy the checkpoint to one first.")
+        yield Archive(file, shown, verify)

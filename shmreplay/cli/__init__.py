@@ -96,7 +96,10 @@ def _parser() -> argparse.ArgumentParser:
     save.add_argument("name", metavar="NAME")
     save.add_argument("path", metavar="FILE", help="the checkpoint, replaced atomically")
     save.add_argument(
-        "--hold", action="store_true", help="make writers wait rather than overwrite an unsaved row"
+        "--hold",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="whether writers wait rather than overwrite an unsaved row",
     )
 
     rm = add("rm", commands.rm)

@@ -23,7 +23,8 @@ from shmreplay.support.text import printable
 def complain(message: str) -> None:
     """Print an error or a warning, whose advice may be worded for Python."""
     print(
-        f"shmreplay: {printable(message.replace('Pass hold=True', 'Pass --hold'))}", file=sys.stderr
+        f"shmreplay: {printable(message.replace('out hold=False', 'out --no-hold'))}",
+        file=sys.stderr,
     )
 
 

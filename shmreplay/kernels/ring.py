@@ -17,9 +17,12 @@ from shmreplay.kernels.layout import ENTERED, FLOOR, HEAD, LEFT, MAX_ID, WORD
 from shmreplay.kernels.raw import remainder
 from shmreplay.kernels.tables import Record
 
-HOLDS = 24  # For each running save, one more than its first id that must not be overwritten, or 0.
-HOLD_BEATS = 33  # For each of those saves, when it last showed that it runs.
-MAX_HOLDS = 4
+# Control words. Hold n counts while bit n of HOLD_BITS is set, and word HOLDS + n has the oldest
+# id that it needs. Earlier releases may have left anything in those words, but not in these two.
+VOID_BELOW, HOLD_BITS = 30, 31  # An id below VOID_BELOW that is not claimed yet gets no row.
+HOLDS = 24
+HOLD_NUMBERS = (*range(6), *range(9, 24))  # Around those two, and SAMPLED.
+NOT_HELD = 2 * MAX_ID
 
 View = tuple[int, int, int, int]  # The rows, their size and number, and the id of a slot 0.
 
@@ -95,14 +98,40 @@ def live_range(context: Record) -> tuple[int, int]:
 
 @inline
 def first_held(context: Record) -> int:
-    """The oldest row that a save still needs, or an id beyond all."""
-    held = 2 * MAX_ID
-    for number in range(MAX_HOLDS):
-        # Pairs with the fence in Hold.advance(): either the save sees what we did before this
-        # load, and starts after those rows, or we see its hold.
-        word = atomics.load_ordered(context.control + WORD * (HOLDS + number))
-        held = min(held, word - 1) if word else held
+    """The oldest id that a hold needs, or `NOT_HELD`."""
+    # Pairs with the fence in set_hold(): either the holder sees the ids that we took before this
+    # load, and starts after the rows that they replace, or we see its hold.
+    bits = atomics.load_ordered(context.control + WORD * HOLD_BITS)
+    held, word = NOT_HELD, context.control + WORD * HOLDS
+    while bits:
+        if bits & 1:
+            # Pairs with the store in set_hold(): the holder has finished reading the rows below.
+            held = min(held, atomics.load_acquire(word))
+        bits, word = bits >> 1, word + WORD
     return held
+
+
+@inline
+def take_ids(context: Record, wanted: int) -> tuple[int, int]:
+    """The first of up to `wanted` new ids, and how many. None of them expires a held row.
+
+    Only a hold that begins meanwhile can be passed, so a writer looks again before it overwrites.
+    """
+    head, held = context.control + WORD * HEAD, first_held(context)
+    if held == NOT_HELD:
+        return atomics.fetch_add(head, wanted), wanted
+    while True:
+        first = atomics.load_relaxed(head)
+        count = max(min(wanted, held + context.capacity - first), 0)
+        if not count or atomics.compare_and_swap(head, first, first + count):
+            return first, count
+
+
+@inline
+def is_void(context: Record, new_id: int) -> bool:
+    """For a writer that has claimed a slot: whether a reader has stopped waiting for this id."""
+    # Pairs with the raise in Walk._settle(): either we see that, or the reader sees our claim.
+    return new_id < atomics.load_ordered(context.control + WORD * VOID_BELOW)
 
 
 @inline

@@ -25,6 +25,12 @@ def raise_word(words: np.ndarray, index: int, value: int) -> None:
     atomics.fetch_max(address_of(words) + 8 * index, value)
 
 
+@kernel(INTS, INT, INT, INT, nogil=False)
+def swap_word(words: np.ndarray, index: int, expected: int, value: int) -> bool:
+    """An ordered compare-and-swap."""
+    return atomics.compare_and_swap(address_of(words) + 8 * index, expected, value)
+
+
 @kernel(nogil=False)
 def fence() -> None:
     atomics.fence_full()

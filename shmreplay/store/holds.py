@@ -1,98 +1,116 @@
-"""A save's hold on the rows that it has not copied yet, and the writers' wait for it.
+"""Holds on rows that a copy or a reader still needs, and the writers' wait for them.
 
-The hold is a control word with the oldest such row. A thread of the save shows that it still runs,
-and a writer that finds it silent for too long drops the hold.
+A hold is a control word with the oldest such id, and a file lock that goes when its process dies.
 """
 
-import contextlib
 import os
 import threading
-import time
 import weakref
+from time import monotonic
 
 import numpy as np
 
 from shmreplay.errors import ReplayError
-from shmreplay.kernels.ring import HOLD_BEATS, HOLDS, MAX_HOLDS
-from shmreplay.kernels.words import fence, store_word
+from shmreplay.kernels.ring import HOLD_BITS, HOLD_NUMBERS, HOLDS, NOT_HELD
+from shmreplay.kernels.walk import set_hold
 from shmreplay.memory.locks import LockFile
 from shmreplay.store import pacing
 from shmreplay.store.seats import HOLD_LOCKS
 from shmreplay.store.store import Store
 
-LAPSE_SECONDS = 1.5
-_BEATS_PER_LAPSE = 15
+_LOOK_SECONDS = 0.05  # How often a waiting writer checks that the holder lives.
+HANDOVER_SECONDS = 3.0  # How long it waits for another thread to use a reader that was its own.
 
 
 class Hold:
-    """It holds nothing until `begin`. `release` may be called at any time, and more than once."""
+    """It holds nothing until `begin`. `release` may be called at any time, and more than once.
+
+    A reader sets `loosen`, a method that lets go of what it can. Its hold may change threads.
+    """
 
     def __init__(self, store: Store) -> None:
         self._control = np.asarray(store.control)
         self._locks = LockFile(store.block.locks.file)
-        self._store_word, self._fence = store_word.run, fence.run
+        self._set = set_hold.run
         self._number: int | None = None
-        self.owner = os.getpid(), threading.get_ident(), store.token
+        self._blocks_since: float | None = None
+        self.oldest = NOT_HELD
+        self.token, self.pid, self.thread = store.token, os.getpid(), threading.get_ident()
+        self.loosen: weakref.WeakMethod | None = None  # type: ignore[type-arg]
 
     def begin(self) -> None:
         """Hold every row, until `advance` says which."""
-        free = (number for number in range(MAX_HOLDS) if self._locks.try_lock(HOLD_LOCKS + number))
+        free = (number for number in HOLD_NUMBERS if self._locks.try_lock(HOLD_LOCKS + number))
         self._number = next(free, None)
         if self._number is None:
             raise ReplayError(
-                f"{MAX_HOLDS} saves with hold=True are running on this buffer, which is the "
-                "limit. Wait for one of them, or save without it."
+                f"{len(HOLD_NUMBERS)} saves, copies and readers hold rows of this buffer, which is "
+                "the limit. Close a reader, wait for a save, or pass hold=False."
             )
-        self._beat()
-        with contextlib.suppress(RuntimeError):  # At exit. Then only `advance` beats.
-            threading.Thread(target=self._keep_beating, name="shmreplay-hold", daemon=True).start()
-        _running.add(self)
+        _begun.add(weakref.ref(self, _begun.discard))
         self.advance(0)
 
     def advance(self, row_id: int) -> None:
-        """Let go of the rows below this one."""
-        if self._beat():
-            assert self._number is not None
-            self._store_word(self._control, HOLDS + self._number, row_id + 1)
-            self._fence()  # Pairs with the load in first_held().
-
-    def is_in_force(self) -> bool:
-        return self._number is not None and bool(self._control[HOLDS + self._number])
+        """Let go of the rows below this id."""
+        if self._number is not None:
+            self.oldest, self._blocks_since = row_id, None
+            self._set(self._control, self._number, row_id)
 
     def release(self) -> None:
-        self.advance(-1)
+        if self.pid == os.getpid():  # A forked child has a copy of this object, but not the lock.
+            self.advance(NOT_HELD)
         self._number = None
         self._locks.close()
 
-    def _beat(self) -> bool:
-        if (number := self._number) is not None:
-            self._control[HOLD_BEATS + number] = time.monotonic_ns()
-        return number is not None
+    def refuse_own_write(self) -> None:
+        """For the holding thread, when this hold stops its write."""
+        loosen = self.loosen and self.loosen()
+        if not loosen:
+            raise ReplayError(
+                "this write would overwrite a row that its own thread is still saving or copying, "
+                "so it could never go on. In a signal handler, set a flag and write from your loop."
+            )
+        oldest, since = self.oldest, self._blocks_since or monotonic()
+        loosen()
+        if self.oldest == oldest:
+            self._blocks_since = since
+            if threading.active_count() == 1 or monotonic() - since > HANDOVER_SECONDS:
+                self._blocks_since = None
+                raise ReplayError(
+                    "this write would overwrite a row that a reader of this same thread has not "
+                    "taken, so it would wait for ever. Take rows first, close the reader, raise "
+                    "the capacity, or pass hold=False to reader()."
+                )
 
-    def _keep_beating(self) -> None:
-        while self._beat():
-            time.sleep(LAPSE_SECONDS / _BEATS_PER_LAPSE)
+
+_begun: "set[weakref.ref[Hold]]" = set()  # Unlike a WeakSet, it is copied in one step.
 
 
-_running: weakref.WeakSet[Hold] = weakref.WeakSet()
+def _in_force(store: Store) -> dict[int, int]:
+    control, bits = store.control, store.control[HOLD_BITS]
+    return {number: control[HOLDS + number] for number in HOLD_NUMBERS if bits >> number & 1}
 
 
 def first_held(store: Store) -> int | None:
-    """The oldest row that a running save still needs. Holds that have lapsed are dropped."""
-    control, held = store.control, []
-    for number in range(MAX_HOLDS):
-        if word := control[HOLDS + number]:
-            if abs(control[HOLD_BEATS + number] - time.monotonic_ns()) > LAPSE_SECONDS * 1e9:
-                control[HOLDS + number] = 0
-            else:
-                held.append(word - 1)
-    return min(held, default=None)
+    """The oldest id that a hold needs."""
+    return min(_in_force(store).values(), default=None)
 
 
 def wait_for_progress(store: Store) -> None:
-    """Wait until the hold moves or ends. Or only briefly, for it may have done so just now."""
-    for hold in list(_running):
-        if hold.owner == (os.getpid(), threading.get_ident(), store.token):
-            hold.advance(-1)  # A signal handler would wait for the save that it has interrupted.
+    """For a writer that a hold has stopped: return when it is worth another try."""
     before = first_held(store)
-    pacing.wait_for_turn(store, lambda: before is None or first_held(store) != before, 0.05)
+    if before is None or before > store.live_range()[0]:
+        return  # It has moved already.
+    here = store.token, os.getpid(), threading.get_ident(), before
+    for reference in _begun.copy():
+        if (hold := reference()) and (hold.token, hold.pid, hold.thread, hold.oldest) == here:
+            hold.refuse_own_write()
+    if not pacing.wait_for_turn(store, lambda: first_held(store) != before, _LOOK_SECONDS):
+        _drop_dead(store)
+
+
+def _drop_dead(store: Store) -> None:
+    with LockFile(store.block.locks.file) as locks:
+        for number in _in_force(store):
+            if locks.try_lock(HOLD_LOCKS + number):
+                set_hold.run(np.asarray(store.control), number, NOT_HELD)

@@ -6,7 +6,6 @@ A seat is its owner's while that holds the seat's file lock, so death shows with
 import itertools
 import os
 import time
-import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -19,16 +18,14 @@ from shmreplay.kernels.layout import (
     PID,
     ROWS_IN,
     ROWS_OUT,
-    SEAT_STREAMS,
     SEATS,
-    STREAMS,
 )
 from shmreplay.memory.block import Block
 from shmreplay.memory.names import FIRST_FREE_LOCK
 
 CLOSED = -1  # In place of a pid. Other threads of that handle may still be inside a call.
 
-# The file locks: one for each seat's owner, one for whoever repairs behind it, then the saves'.
+# The file locks: one for each seat's owner, one for whoever repairs behind it, then the holds'.
 OWNER_LOCKS = FIRST_FREE_LOCK
 REPAIR_LOCKS = OWNER_LOCKS + SEATS
 HOLD_LOCKS = REPAIR_LOCKS + SEATS
@@ -62,17 +59,14 @@ class Seats:
         """Also for a forked child, whose parent keeps the seat."""
         self.own: int | None = None
         self.next_probe = 0.0
-        self.stuck: dict[
-            int, tuple[tuple[int, int], float]
-        ] = {}  # Counts of calls, and since when.
+        self.stuck: dict[int, tuple[tuple[int, int], float]] = {}  # Counts of calls, since when.
         self.probes = itertools.count()
-        self._streams: dict[int, int] = {}
 
     def take(self) -> int:
         """Sit down, if possible where nobody died inside a call."""
         for seat in np.argsort(2 * self.busy() + (self.table[:, PID] > 0), kind="stable").tolist():
             if self._locks.try_lock(OWNER_LOCKS + seat):
-                self.table[seat, [PID, SEAT_STREAMS, ROWS_IN, ROWS_OUT]] = os.getpid(), 0, 0, 0
+                self.table[seat, [PID, ROWS_IN, ROWS_OUT]] = os.getpid(), 0, 0
                 self.own = seat
                 self.mark_active()
                 return seat
@@ -83,7 +77,7 @@ class Seats:
 
     def leave(self) -> None:
         if self.own is not None:
-            self.table[self.own, [PID, SEAT_STREAMS]] = CLOSED, 0
+            self.table[self.own, PID] = CLOSED
 
     def mark_active(self) -> None:
         if self.own is not None:
@@ -106,16 +100,3 @@ class Seats:
 
     def any_busy(self) -> bool:
         return bool(self.busy().any())
-
-    def count_streams(self, owner: object, count: int) -> None:
-        """Note that `owner` writes `count` streams for as long as it lives."""
-        if id(owner) not in self._streams:
-            weakref.finalize(owner, self._streams.pop, id(owner), None).atexit = False
-        self._streams[id(owner)] = count
-        self.publish_streams()
-
-    def publish_streams(self) -> None:
-        """The total only tunes frame reuse, so a lost race is mended by the next probe."""
-        if self.own is not None:
-            self.table[self.own, SEAT_STREAMS] = sum(self._streams.copy().values())
-            self._control[STREAMS] = int(self.table[:, SEAT_STREAMS].sum())

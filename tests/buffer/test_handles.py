@@ -7,6 +7,7 @@ import pickle
 import random
 import signal
 import threading
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import multiprocess
@@ -82,7 +83,7 @@ def test_attach_waits_for_the_name(make_buffer, unique_name):
 
 def test_the_pickle_of_a_large_buffer_is_small(make_buffer):
     buffer = make_buffer(256, {"x": sr.Field(2**20, "uint8")})
-    assert buffer.nbytes > 256 * 2**20 and len(pickle.dumps(buffer)) < 10_000
+    assert buffer.nbytes > 256 * 2**20 and len(ForkingPickler.dumps(buffer)) < 10_000
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -127,7 +128,7 @@ def test_a_seed_fixes_the_draws_of_its_own_handle_only(make_buffer, priority):
     assert draws(sr.ReplayBuffer.attach(buffer.name, seed=5)) == own
 
     others = [draws(sr.ReplayBuffer.attach(buffer.name, seed=6))]
-    others += [draws(pickle.loads(pickle.dumps(buffer))) for _ in range(2)]
+    others += [draws(pickle.loads(ForkingPickler.dumps(buffer))) for _ in range(2)]
     receiver, sender = FORK.Pipe()
     for _ in range(2):
         assert in_child(lambda: sender.send(draws(buffer))) == 0
@@ -290,7 +291,7 @@ def test_a_block_in_a_directory_is_found_only_there(make_buffer, tmp_path, monke
     buffer = make_buffer(4, NUMBER, directory=tmp_path.name)
     monkeypatch.chdir("/")
 
-    pickle.loads(pickle.dumps(buffer)).add(x=1)
+    pickle.loads(ForkingPickler.dumps(buffer)).add(x=1)
     sr.ReplayBuffer.attach(buffer.name, directory=tmp_path).add(x=2)
 
     assert buffer.latest()["x"].tolist() == [1, 2]

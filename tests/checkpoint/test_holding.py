@@ -1,4 +1,4 @@
-"""`save(hold=True)`, and what a save without it does for the file that it replaces."""
+"""The hold that keeps writers from overtaking a save."""
 
 import threading
 import time
@@ -11,8 +11,9 @@ from support.self_checking import GAMMA, check, fields, rows
 
 import shmreplay as sr
 from shmreplay.checkpoint import contents, saving
-from shmreplay.kernels.ring import HOLDS, MAX_HOLDS
+from shmreplay.kernels.ring import HOLD_NUMBERS
 from shmreplay.store import holds
+from shmreplay.store.walk import Walk
 
 CAPACITY = 900
 EPISODES = rows(0, np.arange(36))
@@ -42,7 +43,9 @@ def before_each_piece(monkeypatch):
     def stage(action):
         copy = saving._Saver._copy
         monkeypatch.setattr(
-            saving._Saver, "_copy", lambda self, ids: (action(ids), copy(self, ids))[1]
+            saving._Saver,
+            "_copy",
+            lambda self, ids, *rest: (action(ids), copy(self, ids, *rest))[1],
         )
 
     return stage
@@ -58,21 +61,20 @@ def write_for_ever(buffer):
     [{}, {"compress": True, "mutable": True}, {"spare": 0}],
     ids=["plain", "compressed", "little_spare"],
 )
-@pytest.mark.filterwarnings("ignore:the frames need more room", "error:writers overtook")
 def test_a_slow_save_beside_fast_writers_has_every_row(make_full, path, before_each_piece, options):
     buffer, stored = make_full(**options), []
     before_each_piece(lambda ids: (stored.append(ids), time.sleep(0.005)))
 
     with Child(write_for_ever, buffer), Child(write_for_ever, buffer):
         wait_until(lambda: buffer.stats()["added"] > 5 * CAPACITY)
-        saved = buffer.save(path, hold=True)
+        saved = buffer.save(path)
         after = buffer.stats()["added"]
         wait_until(lambda: buffer.stats()["added"] > after + 2 * CAPACITY)
 
     with sr.ReplayBuffer.load(path) as loaded:
         ids = np.concatenate(stored)
-        assert len(ids) - 2 * 36 <= saved == len(loaded) and len(ids) > 0.9 * CAPACITY
-        assert np.isin(ids[: -4 * 36], loaded.ids()).all()
+        assert CAPACITY - 2 * 36 <= saved == len(loaded)  # Each writer may be inside a call.
+        assert np.array_equal(ids, loaded.ids())
         check(loaded.get(loaded.ids(), n_step=3, gamma=GAMMA))
 
 
@@ -91,7 +93,7 @@ def test_a_writer_waits_only_for_rows_that_are_not_saved_yet(make_full, path, be
 
     before_each_piece(note_the_writer)
     writer.start()
-    assert buffer.save(path, hold=True) == CAPACITY
+    assert buffer.save(path) == CAPACITY
     writer.join(60)
 
     assert len(seen) > 5 and all(written == saved for written, saved in seen)
@@ -104,85 +106,87 @@ def test_rows_that_are_cleared_during_a_held_save_are_in_the_file(
     buffer = make_full(compress=True)
     before_each_piece(lambda ids: buffer.clear())
 
-    assert buffer.save(path, hold=True) == check(sr.ReplayBuffer.load(path).latest()) == CAPACITY
+    assert buffer.save(path) == check(sr.ReplayBuffer.load(path).latest()) == CAPACITY
 
 
 @pytest.mark.parametrize("harm", ["kill", "pause"])
-def test_the_hold_lapses_when_its_saver_stops(
-    make_full, path, before_each_piece, monkeypatch, harm
-):
+def test_a_hold_lasts_until_its_saver_finishes_or_dies(make_full, path, before_each_piece, harm):
     buffer, reached = make_full(), shared_array(2)
-    monkeypatch.setattr(holds, "LAPSE_SECONDS", 0.3)
+    writer = threading.Thread(target=buffer.extend, args=(rows(1, np.arange(360)),), daemon=True)
 
     def stall(ids):
         reached[0] = 1
         wait_until(lambda: reached[1])
 
-    def save():
-        with pytest.warns(UserWarning, match="hold lapsed"):
-            buffer.save(path, hold=True)
-
     before_each_piece(stall)
-    with Child(save) as saver:
+    with Child(buffer.save, path) as saver:
         wait_until(lambda: reached[0])
-        getattr(saver, harm)()
-        assert len(buffer.extend(rows(1, np.arange(360)))) == 360
+        saver.pause()
+        writer.start()
+        writer.join(0.2)
+        assert writer.is_alive() and buffer.stats()["added"] == 2 * CAPACITY
+        reached[1] = 1
+        saver.kill() if harm == "kill" else saver.resume()
+        wait_until(lambda: not writer.is_alive())
         if harm == "pause":
-            reached[1] = 1
-            saver.resume()
             assert saver.join() == 0
-            assert check(sr.ReplayBuffer.load(path).latest()) == CAPACITY - 360
+            assert check(sr.ReplayBuffer.load(path).latest()) == CAPACITY
+    assert buffer.stats()["added"] == 2 * CAPACITY + 360
 
 
-def test_the_promised_two_seconds_are_kept():
-    assert holds.LAPSE_SECONDS < 2
-
-
-def test_a_save_that_stalls_on_its_disk_keeps_its_hold(
-    make_full, path, before_each_piece, monkeypatch
-):
-    buffer = make_full()
-    monkeypatch.setattr(holds, "LAPSE_SECONDS", 0.6)
-    writer = threading.Thread(target=buffer.extend, args=(EPISODES,))
-    before_each_piece(lambda ids: writer.ident or (writer.start(), time.sleep(1)))
-
-    assert buffer.save(path, hold=True) == CAPACITY
-    writer.join(60)
-
-
-def test_a_signal_handler_that_adds_does_not_wait_for_the_save_it_interrupted(
+def test_a_signal_handler_that_would_wait_for_its_own_save_gets_an_error(
     make_full, path, before_each_piece
 ):
-    buffer, pending = make_full(), [360]
-    before_each_piece(lambda ids: pending and buffer.extend(rows(1, np.arange(pending.pop()))))
+    buffer = make_full()
 
-    with pytest.warns(UserWarning, match="signal handler"):
-        assert buffer.save(path, hold=True) == CAPACITY - 360
+    def handle(ids):
+        with pytest.raises(sr.ReplayError, match="own thread"):
+            buffer.extend(rows(1, np.arange(CAPACITY)))
+
+    before_each_piece(handle)
+
+    assert buffer.save(path) == check(sr.ReplayBuffer.load(path).latest()) == CAPACITY
+    assert len(buffer.extend(rows(1, np.arange(CAPACITY)))) == CAPACITY
 
 
-def test_writers_that_ignore_the_hold_are_noticed(make_full, path, before_each_piece):
-    buffer, pending = make_full(), [720]
-    buffer.save(path)
-    control = buffer._handle.store().control
+def test_a_child_that_is_forked_during_a_save_does_not_end_the_hold(make_full):
+    buffer = make_full()
+    with Walk(buffer._handle.sequential_context()) as walk:
+        with Child(walk.close) as child:
+            child.join()
+        assert holds.first_held(buffer._handle.store()) == CAPACITY
 
-    def write_as_the_first_release(ids):
-        if pending:
-            held, control[HOLDS] = control[HOLDS], 0
-            buffer.extend(rows(1, np.arange(pending.pop())))
-            control[HOLDS] = held
 
-    before_each_piece(write_as_the_first_release)
-    with pytest.warns(UserWarning, match="holds 180 of the 900"):
-        buffer.save(path, hold=True)
+def test_what_an_earlier_release_left_in_the_words_of_holds_stops_nobody(
+    make_full, path, before_each_piece
+):
+    buffer = make_full()
+    words = np.asarray(buffer._handle.store().control)
+    words[24:28], words[33:37] = 1, time.monotonic_ns()
 
-    assert len(sr.ReplayBuffer.load(f"{path}.previous")) == CAPACITY
+    buffer.extend(EPISODES)
+    save = iter(range(15))
+    before_each_piece(lambda ids: next(save, None) is None or buffer.save(path))
+    assert buffer.save(path) == CAPACITY
+    buffer.extend(EPISODES)
+
+
+@pytest.mark.parametrize("action", ["save", "load"])
+def test_escape_codes_in_a_path_are_shown_as_text(make_full, tmp_path, action):
+    (folder := tmp_path / "a\x1b[2J").mkdir()
+    (folder / "cut").write_bytes(b"x")
+    call = make_full().save if action == "save" else sr.ReplayBuffer.load
+
+    for path in (folder, folder / ("none/file" if action == "save" else "cut")):
+        with pytest.raises((OSError, sr.FormatError), match=r"x1b\[2J"):
+            call(path)
 
 
 def test_a_piece_of_compressed_rows_counts_their_frames(make_buffer, path, before_each_piece):
     buffer, pieces = films.record(make_buffer(2000, films.screens()), films.noise(2004)), []
     before_each_piece(pieces.append)
 
-    buffer.save(path, hold=True)
+    buffer.save(path)
 
     assert max(map(len, pieces)) * buffer.nbytes / 2000 < 1.2 * contents.MEMBER_BYTES
 
@@ -192,57 +196,11 @@ def test_holds_beyond_the_limit_are_refused(make_full, path, before_each_piece):
 
     def nest_another(ids):
         depth.append(1)
-        buffer.save(path, hold=True)
+        buffer.save(path)
 
     before_each_piece(nest_another)
     with pytest.raises(sr.ReplayError, match="limit"):
-        buffer.save(path, hold=True)
+        buffer.save(path)
 
-    assert len(depth) == MAX_HOLDS and holds.first_held(buffer._handle.store()) is None
-
-
-@pytest.fixture
-def overtaken(make_full, path, before_each_piece):
-    """Saves again while writers add that many rows, and returns the result and the warning."""
-    buffer, pending = make_full(compress=True), []
-    assert buffer.save(path) == CAPACITY
-    before_each_piece(lambda ids: pending and buffer.extend(rows(1, np.arange(pending.pop()))))
-
-    def save(count):
-        pending.append(count)
-        with pytest.warns(UserWarning, match="overtook") as caught:
-            saved = buffer.save(path)
-        return saved, str(caught[0].message)
-
-    return save
-
-
-def test_a_save_that_kept_less_than_half_leaves_the_good_file_beside_it(overtaken, path):
-    saved, warning = overtaken(720)
-
-    assert saved == check(sr.ReplayBuffer.load(path).latest()) == 180
-    assert len(sr.ReplayBuffer.load(f"{path}.previous")) == CAPACITY
-    assert f"{path}.previous" in warning and "hold=True" in warning
-
-
-def test_a_second_poor_save_does_not_displace_the_good_file(overtaken, path):
-    overtaken(720), overtaken(756)
-
-    assert len(sr.ReplayBuffer.load(path)) == 144
-    assert len(sr.ReplayBuffer.load(f"{path}.previous")) == CAPACITY
-
-
-def test_a_good_file_displaces_a_larger_one_of_an_earlier_run(overtaken, path, make_buffer):
-    earlier = make_buffer(9000, {"x": sr.Field()})
-    earlier.extend(x=np.zeros(9000))
-    earlier.save(f"{path}.previous")
-
-    overtaken(720)
-
-    assert len(sr.ReplayBuffer.load(f"{path}.previous")) == CAPACITY
-
-
-def test_a_save_that_kept_half_just_replaces_the_file(overtaken, path):
-    saved, warning = overtaken(450)
-
-    assert saved == 450 and "previous" not in warning and list(path.parent.iterdir()) == [path]
+    assert len(depth) == len(HOLD_NUMBERS) >= 16
+    assert holds.first_held(buffer._handle.store()) is None

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import warnings
 
 import numpy as np
 import pytest
@@ -66,10 +65,10 @@ def at_row(monkeypatch):
     def stage(row_id, action):
         copy = saving._Saver._copy
 
-        def copy_late(self, ids):
+        def copy_late(self, ids, lowest):
             if row_id in ids:
                 action()
-            return copy(self, ids)
+            return copy(self, ids, lowest)
 
         monkeypatch.setattr(saving._Saver, "_copy", copy_late)
 
@@ -80,19 +79,18 @@ def at_row(monkeypatch):
 def test_writer_that_stays_behind_the_save_costs_no_row(full, path, at_row):
     at_row(50, lambda: add_steps(full, 100, 50))
 
-    full.save(path)
+    full.save(path, hold=False)
 
     loaded = sr.ReplayBuffer.load(path)
     assert loaded.ids().tolist() == list(range(100))
     assert_whole(loaded)
 
 
-@pytest.mark.parametrize(("row_id", "lost"), [(0, 5), (0, 35), (20, 25), (20, 30), (20, 77)])
-def test_overtaken_save_warns_and_holds_every_row_that_stayed(full, path, at_row, row_id, lost):
+@pytest.mark.parametrize(("row_id", "lost"), [(0, 5), (0, 35), (20, 25), (20, 30), (20, 50)])
+def test_a_save_without_a_hold_has_every_row_that_stayed(full, path, at_row, row_id, lost):
     at_row(row_id, lambda: add_steps(full, 100, lost))
 
-    with pytest.warns(UserWarning, match=f"overtook.* {100 - lost} of the 100 rows"):
-        full.save(path)
+    assert full.save(path, hold=False) == 100 - lost
 
     loaded = sr.ReplayBuffer.load(path)
     assert loaded.ids().tolist() == list(range(lost, 100))
@@ -102,17 +100,16 @@ def test_overtaken_save_warns_and_holds_every_row_that_stayed(full, path, at_row
 def test_writers_that_pass_a_piece_while_it_is_saved_leave_no_gap(full, path, monkeypatch):
     copy = saving._Saver._copy
 
-    def copy_slowly(self, ids):
+    def copy_slowly(self, ids, lowest):
         add_steps(full, 100, int(ids[0] == 0))
-        rows = copy(self, ids)
-        add_steps(full, 101, 59 * int(ids[0] == 0))
+        rows = copy(self, ids, lowest)
+        add_steps(full, 101, 39 * int(ids[0] == 0))
         return rows
 
     monkeypatch.setattr(saving._Saver, "_copy", copy_slowly)
-    with pytest.warns(UserWarning, match="overtook"):
-        full.save(path)
+    full.save(path, hold=False)
 
-    assert sr.ReplayBuffer.load(path).ids().tolist() == list(range(60, 100))
+    assert sr.ReplayBuffer.load(path).ids().tolist() == list(range(40, 100))
 
 
 @pytest.mark.filterwarnings("error")
@@ -160,7 +157,7 @@ def fail_like_a_full_disk(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("mishap", ["lapped", "cleared", "full disk", "interrupted"])
+@pytest.mark.parametrize("mishap", ["lapped", "over half", "cleared", "full disk", "interrupted"])
 @pytest.mark.parametrize("unnamed_files", [True, False])
 def test_failed_save_keeps_the_previous_file(
     full, path, at_row, monkeypatch, mishap, unnamed_files
@@ -171,6 +168,7 @@ def test_failed_save_keeps_the_previous_file(
     previous = path.read_bytes()
     action, error = {
         "lapped": (lambda: add_steps(full, 100, 100), sr.ReplayError),
+        "over half": (lambda: add_steps(full, 100, 51), sr.ReplayError),
         "cleared": (full.clear, sr.ReplayError),
         "full disk": (lambda: patch.setattr(os, "write", fail_like_a_full_disk), OSError),
         "interrupted": (lambda: signal.default_int_handler(signal.SIGINT, None), KeyboardInterrupt),
@@ -178,7 +176,7 @@ def test_failed_save_keeps_the_previous_file(
     at_row(50, action)
 
     with monkeypatch.context() as patch, pytest.raises(error):
-        full.save(path)
+        full.save(path, hold=error is not sr.ReplayError)
 
     assert path.read_bytes() == previous
     assert list(path.parent.iterdir()) == [path]
@@ -212,13 +210,11 @@ def test_saves_beside_running_writers_hold_whole_rows_and_all_that_stayed(make_b
         saves = 0
         while saves < 5:
             before = buffer.ids()
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "writers overtook")
-                try:
-                    buffer.save(path)
-                except sr.ReplayError:  # Descheduled for a whole lap.
-                    assert not np.isin(before, buffer.ids()).any()
-                    continue
+            try:
+                buffer.save(path, hold=False)
+            except sr.ReplayError:  # Descheduled for half a lap.
+                assert np.isin(before, buffer.ids()).sum() < 25_000
+                continue
             stayed = np.intersect1d(before, buffer.ids())
             with sr.ReplayBuffer.load(path) as loaded:
                 assert np.isin(stayed, loaded.ids()).all()

@@ -1,6 +1,8 @@
 """`shmreplay save`."""
 
 import json
+import os
+import re
 import threading
 
 import numpy as np
@@ -50,18 +52,17 @@ def overtaken(make, monkeypatch):
     writer.join(PATIENCE)
 
 
-def test_save_with_hold_keeps_the_rows_that_a_writer_would_overwrite(run, overtaken):
-    assert run("save", "it", "rows.npz", "--hold") == "saved 100 rows to rows.npz\n"
+@pytest.mark.parametrize("flags", [[], ["--hold"]])
+def test_save_keeps_the_rows_that_a_writer_would_overwrite(run, overtaken, flags):
+    assert run("save", "it", "rows.npz", *flags) == "saved 100 rows to rows.npz\n"
 
     with sr.ReplayBuffer.load("rows.npz") as loaded:
         assert loaded.latest()["x"].tolist() == list(range(100))
     wait_until(lambda: overtaken.stats()["added"] == 180)
 
 
-@pytest.mark.filterwarnings("always")
-def test_an_overtaken_save_counts_its_rows_and_names_the_flag(folder, overtaken, capsys):
-    assert main(["save", "it", "rows.npz", "-d", str(folder)]) == 0
+def test_a_save_without_a_hold_that_is_overtaken_names_the_flag(folder, overtaken, capsys):
+    assert main(["save", "it", "rows.npz", "-d", str(folder), "--no-hold"]) == 1
 
-    out, err = capsys.readouterr()
-    assert out == "saved 20 rows to rows.npz\n"
-    assert err.startswith("shmreplay: warning: writers overtook") and "Pass --hold," in err
+    assert re.search("all but 20 of 100 rows.*--no-hold", capsys.readouterr().err)
+    assert not os.path.exists("rows.npz")

@@ -15,6 +15,8 @@ CHANGED_DEFAULTS = {
     # Axis 0 cut an (84, 84, 4) stack into strips that never repeat. `None` chooses by the shape.
     ("shmreplay.fields_for", "axis"): ("0", "None"),
     ("shmreplay.integrations.sb3.SharedReplayBuffer", "axis"): ("0", "None"),
+    # Without a hold, a save beside fast writers lost rows.
+    ("shmreplay.ReplayBuffer.save", "hold"): ("False", "True"),
 }
 
 

@@ -1,8 +1,8 @@
 """Pickles that each release made open with everything in them."""
 
 import pickle
+import re
 import secrets
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -27,11 +27,10 @@ def release(request):
 
 @pytest.fixture
 def released(release):
-    def load(what, name=None):
+    def load(what, name=None, token=None):
         data = zipfile.Path(FIXTURES / f"pickles-{release}.zip", f"{what}.pkl").read_bytes()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "the buffer that was pickled as")  # It is long gone.
-            return pickle.loads(data.replace(PICKLED_NAME, name.encode()) if name else data)
+        data = re.sub(rb"[0-9a-f]{32}", token.encode(), data) if token else data
+        return pickle.loads(data.replace(PICKLED_NAME, name.encode()) if name else data)
 
     return load
 
@@ -83,8 +82,21 @@ def test_errors(released):
 
 
 def test_a_handle_opens_the_buffer_of_its_name(released, played):
-    with released("handle", played.name) as handle:
+    with released("handle", played.name, played._token) as handle:
         assert_same(handle, played)
+
+
+@SINCE_0_2
+@pytest.mark.parametrize("what", ["handle", "mix"])
+def test_a_handle_is_refused_if_another_buffer_has_taken_its_name(released, played, what):
+    with pytest.raises(FileNotFoundError, match="another has its name"):
+        released(what, played.name)
+    assert played.stats()["handles"] == 1
+
+
+@pytest.mark.parametrize("value", [sr.Field(), sr.Rank(), sr.Future(["x"]), sr.EmptyError()])
+def test_a_new_pickle_names_only_the_public_package(value):
+    assert b"shmreplay." not in pickle.dumps(value)
 
 
 def test_a_handle_of_weights_opens_those_of_its_name(released):
@@ -119,7 +131,7 @@ def test_compressed_and_mutable_fields_and_the_options_of_a_draw(released):
 
 @SINCE_0_2
 def test_a_mix_and_a_batch_of_it_with_later_rows(released, played):
-    mix, batch = released("mix", played.name), released("mixed_rows")
+    mix, batch = released("mix", played.name, played._token), released("mixed_rows")
 
     assert mix.shares == (0.75, 0.25)
     assert batch.source.tolist() == mix.sample(4).source.tolist() == [0, 0, 1, 0]

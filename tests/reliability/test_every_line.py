@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.insides import Insides
 from support.interrupts import at_every_line, interrupted_at_every_line
-from support.processes import Child, wait_until
+from support.processes import Child
 from support.self_checking import GAMMA, check, fields, notes, rows
 
 import shmreplay as sr
@@ -120,15 +120,14 @@ def test_ctrl_c_in_a_save_leaves_a_whole_file_and_no_hold(
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     if not unnamed_files:
         monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
-    buffer.save(path, hold=True)
+    buffer.save(path)
     whole = path.read_bytes()
     assert_nothing_leaked("the start")
 
-    for place in interrupted_at_every_line(lambda: buffer.save(path, hold=True)):
+    for place in interrupted_at_every_line(lambda: buffer.save(path)):
         assert holds.first_held(Insides(buffer).store) is None, place
         assert_nothing_leaked(place)
         assert path.read_bytes() == whole and list(tmp_path.iterdir()) == [path], place
-    wait_until(lambda: "shmreplay-hold" not in [thread.name for thread in threading.enumerate()])
 
 
 @pytest.mark.parametrize("way", ["create", "attach", "load"])
@@ -192,9 +191,7 @@ def test_a_signal_handler_can_save_in_the_middle_of_any_call(buffer, tmp_path, m
         buffer.update(batch.ids, notes(0, batch["step"], 5))
         buffer.extend(EPISODE)
 
-    for _ in at_every_line(
-        work, lambda: saved.append(buffer.save(tmp_path / "saved.npz", hold=True))
-    ):
+    for _ in at_every_line(work, lambda: saved.append(buffer.save(tmp_path / "saved.npz"))):
         assert saved.pop() >= 81
     check(sr.ReplayBuffer.load(tmp_path / "saved.npz").latest())
 

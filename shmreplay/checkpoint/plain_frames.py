@@ -1,3 +1,0 @@
-from shmreplay.checkpoint.frames import FrameSaver
-
-__all__ = ["FrameSaver"]

@@ -1,3 +1,0 @@
-from shmreplay.store.append import Streams
-
-__all__ = ["Streams"]
