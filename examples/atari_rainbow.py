@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 from torch import nn
 
@@ -323,7 +324,9 @@ class Learner:
         )
         self.parts = {"network": self.network, "target": self.target, "optimizer": self.optimizer}
         self.fixed = {
-            name: getattr(args, name) for name in ("game", *SETTINGS) if name not in MAY_CHANGE
+            name: getattr(args, name)
+            for name in ("game", "seed", *SETTINGS)
+            if name not in MAY_CHANGE
         }
 
     def steps_at(self, updates):
@@ -390,8 +393,7 @@ def speed(start, end):
 
 def train(args, learner, buffer, weights, snapshots, workers, log):
     """Learn until `args.frames`, and return the speed."""
-    network, first = learner.network, learner.updates
-    last = (args.frames // FRAME_SKIP - args.min_size) * args.replay_ratio // args.batch_size
+    network, first, last = learner.network, learner.updates, args.updates
     if first >= last:
         return {}
     steps, scores, losses = buffer.stats()["added"], [], []
@@ -451,7 +453,7 @@ def train(args, learner, buffer, weights, snapshots, workers, log):
             if args.collectors and learner.updates % PUBLISH_EVERY == 0:
                 weights.publish(network)
             if learner.updates == last:
-                break
+                break  # The last report and the final evaluation follow.
             if FRAME_SKIP * before // args.eval_every < FRAME_SKIP * after // args.eval_every:
                 network.frames.fill_(FRAME_SKIP * after)
                 snapshots.publish(network)
@@ -480,6 +482,18 @@ def parse_arguments(argv):
     preset = PRESETS.index(parser.parse_args(argv).preset)
     parser.set_defaults(**{name: values[preset] for name, values in SETTINGS.items()})
     args = parser.parse_args(argv)
+    if args.game not in roms.get_all_rom_ids():
+        parser.error(f"--game must be one of {', '.join(roms.get_all_rom_ids())}")
+    if args.network not in ENCODERS:
+        parser.error(f"--network must be one of {', '.join(ENCODERS)}")
+    for name in ("envs", "batch_size", "replay_ratio", "target_every", "eval_every", "eval_games"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    args.updates = (
+        (args.frames // FRAME_SKIP - args.min_size) * args.replay_ratio // args.batch_size
+    )
+    if args.updates < 1:
+        parser.error(f"--frames leaves no update after the --min-size of {args.min_size:,} steps")
     args.dir = args.dir or Path("runs", f"{args.game}-{args.preset}-{args.seed}")
     return args
 
@@ -496,7 +510,7 @@ def main(argv=None):
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         try:
-            fcntl.flock(enter(open(args.dir / "lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(enter((args.dir / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SystemExit(f"Another run is using {args.dir}. Pass another --dir.") from None
         buffer = enter(learner.resume() if learner.file.exists() else new_buffer(args, fields))
@@ -509,11 +523,11 @@ def main(argv=None):
         with sr.Collectors(work, 1 + args.collectors, args=shared, seed=seed) as workers:
             try:
                 result = train(args, learner, buffer, weights, snapshots, workers, log)
+                learner.save(buffer)
             except (KeyboardInterrupt, SystemExit):  # In this block, SIGTERM raises SystemExit.
                 learner.save(buffer)
                 print("Saved. The same command resumes.", flush=True)
                 raise
-            learner.save(buffer)
 
         frames = FRAME_SKIP * buffer.stats()["added"]
         scores = evaluate(args, learner.network, args.final_games, args.seed + 2**30)

@@ -2,11 +2,20 @@
 
 import contextlib
 import copy
+import fcntl
+import functools
+import json
+import os
+import signal
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support import examples
+from support.processes import PATIENCE, wait_until
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional
 
 import shmreplay as sr
@@ -122,3 +131,110 @@ def test_a_game_is_stored_clipped_and_scored_raw(rainbow, preset, ends):
         rows = buffer.latest(keys=["reward", "terminated"])
     assert len(rows.ids) == steps and rows["terminated"].sum() == ends and rows["terminated"][-1]
     assert set(rows["reward"]) == {0, 1} and scores == [10 * rows["reward"].sum()]
+
+
+TINY = ["--dir=run", "--hidden=16", "--capacity=1000", "--min-size=40", "--batch-size=4"]
+TINY += ["--eval-games=1", "--final-games=0", "--target-every=4", "--device=cpu"]
+TINY_100K = [*TINY, "--replay-ratio=4"]  # An update for each step, as in the preset.
+
+
+@pytest.fixture
+def short_games(rainbow, monkeypatch):
+    make = rainbow.AtariVectorEnv
+    monkeypatch.setattr(
+        rainbow, "AtariVectorEnv", functools.partial(make, max_num_frames_per_episode=120)
+    )
+
+
+def result():
+    return json.loads(Path("run/result.json").read_text())
+
+
+def logged():
+    """The frames at which each name was logged."""
+    events = EventAccumulator("run").Reload()
+    return {tag: [event.step for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def test_100k_keeps_its_budget_and_evaluates_beside_training(rainbow, short_games, monkeypatch):
+    reports, messages = sr.Collectors.func.reports, []
+
+    def with_an_evaluation(workers):  # Called once, after the last update.
+        wait_until(lambda: messages.extend(reports(workers)) or messages)
+        return messages
+
+    monkeypatch.setattr(sr.Collectors.func, "reports", with_an_evaluation)
+    monkeypatch.setattr(rainbow, "LOG_SECONDS", 1e9)
+    rainbow.main([*TINY_100K, "--frames=240", "--eval-every=200", "--final-games=2"])
+
+    assert (result()["frames"], result()["updates"], len(result()["scores"])) == (240, 20, 2)
+    frames = logged()
+    assert frames["eval/score"] == [200]
+    assert frames["eval/final_score"] == frames["train/score"] == frames["train/loss"] == [240]
+    state = torch.load("run/learner.pt")  # The 20th update was followed by a copy.
+    torch.testing.assert_close(*(state[name]["value.0.weight"] for name in ("network", "target")))
+    with sr.ReplayBuffer.load("run/buffer.npz") as buffer:
+        assert len(set(buffer.priorities(buffer.ids()))) > 10
+
+
+def test_200m_is_paced_and_resumes(rainbow, short_games):
+    options = [*TINY, "--preset=200m", "--collectors=1", "--envs=2", "--cache-gb=0.01"]
+    for frames, updates in [(200, 20), (280, 60)]:
+        rainbow.main([*options, f"--frames={frames}"])
+
+        assert result()["updates"] == updates and abs(result()["frames"] - frames) <= 48
+    assert result()["speed/frames_per_second"] > 0 and 0 < result()["speed/waiting_share"] < 1
+    assert len(logged()["train/loss"]) >= 2
+
+
+@pytest.mark.parametrize(
+    "stop, error", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_stopped_run_goes_on_where_it_was(rainbow, monkeypatch, stop, error):
+    learn, seen, options = rainbow.learn, [], [*TINY_100K, "--frames=200"]
+
+    def stop_at_the_sixth(network, target, optimizer, batch):
+        seen.append(copy.deepcopy([x.state_dict() for x in (network, target, optimizer)]))
+        if len(seen) == 6:
+            os.kill(os.getpid(), stop)
+            time.sleep(PATIENCE)
+        return learn(network, target, optimizer, batch)
+
+    monkeypatch.setattr(rainbow, "learn", stop_at_the_sixth)
+    with pytest.raises(error):
+        rainbow.main(options)
+    with sr.ReplayBuffer.load("run/buffer.npz") as buffer:
+        rows = buffer.latest()
+    with pytest.raises(SystemExit, match="has n_step = 20, not 3"):
+        rainbow.main([*options, "--n-step=3"])
+    rainbow.main(options)
+
+    assert (result()["frames"], result()["updates"], len(seen)) == (200, 10, 11)
+    for stopped, resumed in zip(seen[5], seen[6], strict=True):
+        torch.testing.assert_close(stopped.get("state", stopped), resumed.get("state", resumed))
+    with sr.ReplayBuffer.load("run/buffer.npz") as buffer:
+        assert len(rows.ids) == 46
+        np.testing.assert_array_equal(buffer.get(rows.ids)["obs"], rows["obs"])
+
+
+def test_a_folder_serves_one_run_at_a_time(rainbow):
+    os.mkdir("run")
+    with open("run/lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(SystemExit, match="Another run is using"):
+            rainbow.main(TINY)
+
+
+@pytest.mark.parametrize(
+    "option, message",
+    [
+        ("--game=MsPacman", "ms_pacman"),
+        ("--network=big", "small, nature, impala"),
+        ("--frames=6400", "--min-size"),
+        ("--batch-size=0", "--batch-size"),
+    ],
+)
+def test_a_wrong_option_is_named(rainbow, capsys, option, message):
+    with pytest.raises(SystemExit):
+        rainbow.main([option])
+    assert message in capsys.readouterr().err.splitlines()[-1]
