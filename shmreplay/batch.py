@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from shmreplay.errors import SchemaError
@@ -21,6 +24,7 @@ ATTRIBUTES = (
     *("weights", "discount", "steps", "mask", "first"),
     *("future", "offset", "relabelled", "source"),
 )
+_attributes = operator.attrgetter(*ATTRIBUTES)
 
 
 class Odds(NamedTuple):
@@ -109,14 +113,15 @@ class Batch(Mapping[str, Any]):
         Returns:
             A new batch. Its `ids` stay a NumPy array.
         """
-        torch = checks.optional_module("torch", "torch")
-
-        def move(array: Any) -> Any:
-            if isinstance(array, np.ndarray) and min(array.strides, default=0) < 0:
-                array = array.copy()  # Torch cannot share a flipped one.
-            return torch.as_tensor(array, device=device)
-
-        return map_arrays(self, move)
+        torch = sys.modules.get("torch") or checks.optional_module("torch", "torch")
+        try:
+            batch = map_arrays(self, torch.from_numpy)
+        except (TypeError, ValueError):  # It has tensors already, or what `replace` was given.
+            batch = map_arrays(self, lambda array: _as_tensor(array, torch, device))
+        else:
+            if device != "cpu" and getattr(device, "type", None) != "cpu":
+                batch = map_arrays(batch, lambda tensor: tensor.to(device))
+        return batch
 
     def replace(self, /, **fields: Any) -> Batch:
         """A batch with some top-level fields set or added.
@@ -209,12 +214,14 @@ def odds_of(batch: Batch) -> Odds | None:
 
 def map_arrays(batch: Batch, function: Callable[[Any], Any], ids: Any = None) -> Batch:
     """Apply `function` to every array but `ids`. Give `ids` if it changes which rows there are."""
-
-    def mapped(value: Any) -> Any:
-        return function(value) if type(value) is np.ndarray else nested.map_leaves(function, value)
-
-    fields = {name: mapped(value) for name, value in batch._fields.items()}
-    attributes = [None if value is None else mapped(value) for value in _attributes(batch)]
+    fields = {
+        name: function(value) if type(value) is ndarray else nested.map_leaves(function, value)
+        for name, value in batch._fields.items()
+    }
+    attributes = [
+        x if x is None else function(x) if type(x) is ndarray else nested.map_leaves(function, x)
+        for x in _attributes(batch)
+    ]
     if ids is None:
         return Batch(fields, batch.ids, batch._odds, *attributes)
     return Batch(fields, ids, None, *attributes)
@@ -227,8 +234,10 @@ def arrays_of(batch: Batch) -> list[Any]:
     return arrays
 
 
-def _attributes(batch: Batch) -> list[Any]:
-    return [getattr(batch, name) for name in ATTRIBUTES]
+def _as_tensor(array: Any, torch: Any, device: Any) -> Any:
+    if isinstance(array, ndarray) and min(array.strides, default=0) < 0:
+        array = array.copy()  # Torch cannot share a flipped one.
+    return torch.as_tensor(array, device=device)
 
 
 def _positions(index: Any, count: int) -> np.ndarray:

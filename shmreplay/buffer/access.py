@@ -1,12 +1,7 @@
 """What shmreplay's other packages may do with a buffer, beyond what its users can."""
 
-from shmreplay.batch import Batch
-from shmreplay.buffer.mix import Mix
 from shmreplay.buffer.replay_buffer import ReplayBuffer
 from shmreplay.memory.names import Directory
-from shmreplay.sampling import batches
-from shmreplay.sampling.destination import Destination
-from shmreplay.sampling.request import Request
 from shmreplay.store.context import KernelContext
 from shmreplay.store.store import Store
 
@@ -25,11 +20,3 @@ def store_of(buffer: ReplayBuffer) -> Store:
 def context_of(buffer: ReplayBuffer) -> KernelContext:
     """For the walks of `store.scan`, in this thread."""
     return buffer._handle.sequential_context()
-
-
-def draw(source: ReplayBuffer | Mix, wanted: Request, into: Destination) -> Batch:
-    """What `sample` or `sample_sequences` would, but into a destination."""
-    if isinstance(source, Mix):
-        return source._draw(wanted, into)
-    with source._handle.sampler() as sampler:
-        return batches.sample_from(sampler, wanted, into)

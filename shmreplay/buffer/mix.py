@@ -8,20 +8,14 @@ from numpy.typing import ArrayLike
 
 from shmreplay.batch import Batch
 from shmreplay.buffer.replay_buffer import ReplayBuffer
-from shmreplay.errors import EmptyError, SchemaError
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.kernels.tables import PADDING
-from shmreplay.sampling import batches, quick, request
-from shmreplay.sampling.arrangement import Arrangement, arrange
-from shmreplay.sampling.destination import ANYWHERE, Destination, claim
-from shmreplay.sampling.gathering import Part
-from shmreplay.sampling.options import Future, Hindsight
-from shmreplay.sampling.request import WINDOWS, Request
-from shmreplay.sampling.sampler import Sampler
+from shmreplay.sampling.options import Future, Hindsight, for_rows, for_windows, frozen
+from shmreplay.sampling.sampler import samplers_of
 from shmreplay.schema import values
 from shmreplay.schema.values import Value
-from shmreplay.store import pacing, updates
 from shmreplay.store import priorities as row_priorities
+from shmreplay.store import updates
 from shmreplay.support import checks
 from shmreplay.support.arrays import to_array
 
@@ -32,7 +26,8 @@ class Mix:
     """Draws each batch from several buffers in fixed shares, as for demonstrations or offline data.
 
     The sources are spread evenly through a batch, and `batch.source` names each row's. Each buffer
-    draws and weighs its own part. A `Mix` pickles, and goes into a `Loader`.
+    draws its own part. A row's weight is `(rows in its buffer * chance) ** -beta`, over the largest
+    in the batch. A `Mix` travels to other processes as its buffers do, and goes into a `Loader`.
 
     Args:
         buffers: From 2 to 7, with the same names, shapes and dtypes in the fields that you draw.
@@ -58,8 +53,7 @@ class Mix:
                 f"buffers must be a list of 2 to {MAX_BUFFERS} ReplayBuffers, got {buffers!r:.200}"
             )
         self._buffers = listed
-        self._is_paced = any(buffer._settings.rate_limit for buffer in listed)
-        self._matching: set[tuple[str, ...] | None] = set()  # The `keys` that were checked.
+        self._samplers = samplers_of(*(buffer._handle for buffer in listed))
         self.shares = shares
 
     @property
@@ -98,7 +92,7 @@ class Mix:
         """Draw rows or n-step transitions, as `ReplayBuffer.sample` does from each buffer.
 
         Args:
-            batch_size: How many in all. Each buffer gives its share, rounded by largest remainder.
+            batch_size: How many in all. Each buffer gives its share, rounded at random.
             beta: The exponent of the importance weights.
             n_step: How many steps a transition spans.
             gamma: The discount.
@@ -116,8 +110,9 @@ class Mix:
             EmptyError: A buffer with a share has nothing to draw.
             SchemaError: The buffers differ in a field that is fetched.
         """
-        options = beta, n_step, gamma, replace, latest, keys, seed, future, hindsight
-        return self._draw(request.for_rows((request.size(batch_size),), *options))
+        keys, returns = None if keys is None else frozen(keys), gamma is not None
+        arguments = batch_size, keys, n_step, returns, future, hindsight, replace, latest
+        return self._samplers.draw((self._shares, for_rows, *arguments), beta, gamma, seed)
 
     def sample_sequences(
         self,
@@ -137,7 +132,7 @@ class Mix:
         """Draw windows or episodes, as `ReplayBuffer.sample_sequences` does from each buffer.
 
         Args:
-            batch_size: How many in all. Each buffer gives its share, rounded by largest remainder.
+            batch_size: How many in all. Each buffer gives its share, rounded at random.
             length: The steps from the drawn row on, or `None` for whole episodes.
             burn_in: The steps before the drawn row.
             by: Whether rows or finished episodes are drawn.
@@ -156,8 +151,9 @@ class Mix:
             EmptyError: A buffer with a share has nothing to draw.
             SchemaError: The buffers differ in a field that is fetched.
         """
-        options = burn_in, by, cross_episodes, beta, replace, latest, keys, seed, pad
-        return self._draw(request.for_windows(batch_size, length, *options))
+        keys, form = None if keys is None else frozen(keys), (length, burn_in, by, cross_episodes)
+        call = self._shares, for_windows, batch_size, keys, *form, pad, replace, latest
+        return self._samplers.draw(call, beta, None, seed)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         """Set priorities in the buffers that the rows came from. Uniform buffers are skipped.
@@ -225,61 +221,3 @@ class Mix:
         if foreign.any():
             raise ValueError(f"ids has {ids[foreign][0]}, which no batch of this Mix can have")
         return [np.where(sources == 1 + n, own, PADDING) for n in range(len(self._buffers))]
-
-    def _draw(self, wanted: Request, into: Destination | None = None) -> Batch:
-        into = into or claim()
-        self._check_fields(wanted.keys, "keys=")
-        if wanted.future:
-            self._check_fields(wanted.future.keys, "Future(keys=)")  # type: ignore[arg-type]
-        shares, samplers, lenders = self._shares, [], []
-        arrangement = arrange(shares, wanted.shape[0])
-        try:
-            for number, buffer in enumerate(self._buffers):
-                if number in arrangement.places:
-                    lenders.append(buffer._handle.idle_samplers())
-                    samplers.append(lenders[-1].pop())
-                elif shares[number] and not len(buffer):
-                    raise EmptyError(f"buffer {number} of the Mix, {buffer.name!r}, has no rows")
-            if self._is_paced:
-                self._wait_for_rows(samplers)
-            return _sample(samplers, arrangement, wanted, into)
-        except EmptyError:
-            for buffer in self._buffers:  # The loop that has the missing rows may wait at any.
-                pacing.feed_starved_draw(buffer._handle.store(), 1)
-            raise
-        finally:
-            for idle, sampler in zip(lenders, samplers):  # noqa: B905
-                idle.append(sampler)
-
-    def _wait_for_rows(self, samplers: list[Sampler]) -> None:
-        stores = [buffer._handle.store() for buffer in self._buffers]
-        for store in (sampler.store for sampler in samplers):
-            if limit := store.settings.rate_limit:
-                pacing.admit_mixed_draw(store, limit, [x for x in stores if x is not store])
-
-    def _check_fields(self, keys: tuple[str, ...] | None, argument: str) -> None:
-        if keys not in self._matching:
-            first, *others = (buffer._settings.schema for buffer in self._buffers)
-            for number, other in enumerate(others, 1):
-                if differences := first.differences(other, keys):
-                    raise SchemaError(
-                        f"buffers 0 and {number} of the Mix differ: {differences}. Give them the "
-                        "same fields (from_d4rl and from_minari take fields=), or name in "
-                        f"{argument} those that they have in common."
-                    )
-            self._matching.add(keys)
-
-
-def _sample(
-    samplers: list[Sampler], arrangement: Arrangement, wanted: Request, into: Destination
-) -> Batch:
-    is_usual = into is ANYWHERE and wanted.kind != WINDOWS and wanted.replace
-    if is_usual and wanted.latest is wanted.seed is wanted.future is wanted.hindsight is None:
-        batch = quick.mixed_rows(samplers, arrangement, wanted)
-        if batch is not None:
-            return batch
-    parts = [
-        Part(sampler, places, batches.dice_for(sampler, wanted, number, into), number)
-        for sampler, (number, places) in zip(samplers, arrangement.places.items(), strict=True)
-    ]
-    return batches.sample(parts, wanted, into)

@@ -7,17 +7,28 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shmreplay.batch import Batch
-from shmreplay.sampling import batches, quick, request, rows
-from shmreplay.sampling.destination import pending
-from shmreplay.sampling.options import Future, Hindsight, names_in
+from shmreplay.sampling import reads
+from shmreplay.sampling.options import (
+    Future,
+    Hindsight,
+    for_rows,
+    for_starts,
+    for_windows,
+    frozen,
+    names_in,
+)
+from shmreplay.sampling.sampler import Samplers, samplers_of
 from shmreplay.schema import values
 from shmreplay.store.handle import Handle
-
-_pending_destination = pending.get
+from shmreplay.support.lazy import lazy
 
 
 class Reading:
     _handle: Handle
+
+    @lazy
+    def _samplers(self) -> Samplers:
+        return samplers_of(self._handle)
 
     def sample(
         self,
@@ -64,17 +75,9 @@ class Reading:
             >>> batch["reward"].shape, float(batch["reward"].max())
             ((32,), 1.5)
         """
-        samplers = self._handle.idle_samplers()
-        sampler = samplers.pop()
-        try:
-            if replace and latest is seed is future is hindsight is _pending_destination() is None:
-                return quick.rows(sampler, batch_size, beta, n_step, gamma, keys)
-            options = beta, n_step, gamma, replace, latest, keys, seed, future, hindsight
-            return batches.sample_from(
-                sampler, request.for_rows((request.size(batch_size),), *options)
-            )
-        finally:
-            samplers.append(sampler)
+        keys, returns = None if keys is None else frozen(keys), gamma is not None
+        call = None, for_rows, batch_size, keys, n_step, returns, future, hindsight, replace, latest
+        return self._samplers.draw(call, beta, gamma, seed)
 
     def sample_sequences(
         self,
@@ -98,7 +101,7 @@ class Reading:
             length: The steps from the drawn row on, or `None` for whole episodes.
             burn_in: The steps before the drawn row, which is thus in column `burn_in`.
             by: With "step", rows are drawn as by `sample`. With "episode", finished episodes are
-                equally likely, and the row is uniform among those that leave `length` steps.
+                equally likely, and the row is any stored one that leaves `length` steps.
             cross_episodes: Whether a window runs on into the env's neighbouring episodes.
             beta: The exponent of the importance weights, from 0 to 1.
             replace: Whether a row, or with `by="episode"` an episode, may come more than once.
@@ -113,7 +116,8 @@ class Reading:
 
         Raises:
             EmptyError: There is nothing to draw, or too little for `replace=False`.
-            ValueError: An argument is out of range, or `length=None` does not go with the others.
+            ValueError: An argument is out of range, or `length=None` does not go with the others,
+                or with episodes so long that the buffer seldom holds them whole.
             TimeoutError: A `RateLimit` ran out of time.
 
         Example:
@@ -123,20 +127,9 @@ class Reading:
             >>> buffer.sample_sequences(1, 3, pad=False)["x"].tolist()
             [[1.0, 2.0, 3.0]]
         """
-        keys, samplers = None if keys is None else names_in(keys), self._handle.idle_samplers()
-        sampler = samplers.pop()
-        try:
-            is_usual = by == "step" and replace is pad is True
-            if is_usual and latest is seed is _pending_destination() is None:
-                batch = quick.windows(
-                    sampler, batch_size, length, burn_in, cross_episodes, beta, keys
-                )
-                if batch is not None:
-                    return batch
-            options = burn_in, by, cross_episodes, beta, replace, latest, keys, seed, pad
-            return batches.sample_from(sampler, request.for_windows(batch_size, length, *options))
-        finally:
-            samplers.append(sampler)
+        keys, form = None if keys is None else frozen(keys), (length, burn_in, by, cross_episodes)
+        call = None, for_windows, batch_size, keys, *form, pad, replace, latest
+        return self._samplers.draw(call, beta, None, seed)
 
     def sample_starts(
         self, batch_size: int | None = None, *, keys: Iterable[str] | None = None
@@ -153,8 +146,12 @@ class Reading:
         Raises:
             EmptyError: `batch_size` is given and no first row is stored.
         """
-        with self._handle.sampler() as sampler:
-            return rows.starts(sampler, batch_size, keys)
+        if batch_size is not None:
+            return self._samplers.draw(
+                (None, for_starts, batch_size, names_in(keys)), 0.0, None, None
+            )
+        with self._samplers.borrowed() as sampler:
+            return reads.all_starts(sampler, keys)
 
     def get(
         self,
@@ -185,10 +182,10 @@ class Reading:
             KeyError: A row is gone.
             ValueError: An id was never issued, or an argument is out of range.
         """
-        with self._handle.sampler() as sampler:
-            ids = np.atleast_1d(values.as_ids("ids", ids))
-            options = 0.0, n_step, gamma, True, None, keys, seed, future, hindsight
-            return rows.get(sampler, ids, request.for_rows(ids.shape, *options))
+        ids = np.atleast_1d(values.as_ids("ids", ids))
+        arguments = names_in(keys), n_step, gamma is not None, future, hindsight
+        with self._samplers.borrowed() as sampler:
+            return reads.get(sampler, ids, arguments, gamma, seed)
 
     def latest(self, n: int | None = None, *, keys: Iterable[str] | None = None) -> Batch:
         """The newest rows, oldest first.
@@ -200,8 +197,8 @@ class Reading:
         Returns:
             A batch, which may have no rows.
         """
-        with self._handle.sampler() as sampler:
-            return rows.latest(sampler, n, keys)
+        with self._samplers.borrowed() as sampler:
+            return reads.latest(sampler, n, keys)
 
     def epoch(
         self,
@@ -222,4 +219,4 @@ class Reading:
         Returns:
             An iterator of batches.
         """
-        return rows.epoch(self._handle.sampler, batch_size, shuffle, drop_last, keys)
+        return reads.epoch(self._samplers, batch_size, shuffle, drop_last, keys)

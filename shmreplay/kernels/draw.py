@@ -34,19 +34,19 @@ SPARE_DESCENTS = 64  # How many dead ends a draw without replacement has room fo
 
 
 @kernel(INT, INTS, INTS, INT, nogil=False)
-def draw_uniform(address: int, dice: np.ndarray, ids: np.ndarray, oldest: int) -> None:
+def draw_uniform(address: int, rng: np.ndarray, ids: np.ndarray, oldest: int) -> None:
     """Draw from the ids at or above `oldest`. The gather finds those that have no row."""
     context = context_at(address, 0)
     lowest, head = ring.live_range(context)
     lowest = max(lowest, oldest)
     for index in range(len(ids)):
-        ids[index] = lowest + random.below(dice, head - lowest) if head > lowest else LOST
+        ids[index] = lowest + random.below(rng, head - lowest) if head > lowest else LOST
 
 
 @kernel(INTS, INTS, INTS, nogil=False)
-def draw_listed(dice: np.ndarray, ids: np.ndarray, listed: np.ndarray) -> None:
+def draw_listed(rng: np.ndarray, ids: np.ndarray, listed: np.ndarray) -> None:
     for index in range(len(ids)):
-        ids[index] = listed[random.below(dice, len(listed))] if len(listed) else LOST
+        ids[index] = listed[random.below(rng, len(listed))] if len(listed) else LOST
 
 
 @inline
@@ -55,9 +55,9 @@ def _entries(context: Record, level: int) -> int:
 
 
 @inline
-def _step_down(context: Record, dice: np.ndarray, node: int, index: int, level: int) -> int:
+def _step_down(context: Record, rng: np.ndarray, node: int, index: int, level: int) -> int:
     """The entry picked in a node of `level`, or -1. Never past the level, whatever is in it."""
-    child = pick_child(node, random.below(dice, RESOLUTION))
+    child = pick_child(node, random.below(rng, RESOLUTION))
     return -1 if child < 0 else min(index * FAN_OUT + child, _entries(context, level) - 1)
 
 
@@ -90,7 +90,7 @@ def _first_slot(index: int, level: int) -> int:
 def _descend(
     context: Record, paths: Pointer, first: int, end: int, group: int, level: int, state: int
 ) -> None:
-    """Take some paths down one level. `state` is that of the dice before the first."""
+    """Take some paths down one level. `state` is that of the rng before the first."""
     tree, rows, slot_bytes = int64s(context.trees)[SUM_TREE], context.rows, context.slot_bytes
     nodes, last = level_at(context, tree, level), _entries(context, level) - 1
     below, stride = (level_at(context, tree, level - 1), NODE) if level else (rows, slot_bytes)
@@ -110,7 +110,7 @@ def _descend(
 
 
 @kernel(INT, INTS, INTS, FLOATS)
-def draw_proportional(address: int, dice: np.ndarray, ids: np.ndarray, masses: np.ndarray) -> None:
+def draw_proportional(address: int, rng: np.ndarray, ids: np.ndarray, masses: np.ndarray) -> None:
     """Take a group of paths down one level at a time, so that their cache misses overlap."""
     context = context_at(address, 0)
     lowest, _ = ring.live_range(context)
@@ -123,9 +123,9 @@ def draw_proportional(address: int, dice: np.ndarray, ids: np.ndarray, masses: n
         for first in range(0, count, group):
             for step in range(context.depth):
                 end, level = min(first + group, count), context.depth - 1 - step
-                state = random.advance(dice[0], step * count + first)
+                state = random.advance(rng[0], step * count + first)
                 _descend(context, paths, first, end, group, level, state)
-        dice[0] = random.advance(dice[0], context.depth * count)
+        rng[0] = random.advance(rng[0], context.depth * count)
         for index in range(count):
             ids[start + index] = LOST
             if paths[index] >= 0:
@@ -167,7 +167,7 @@ def _leave_out(
 @kernel(INT, INTS, INTS, FLOATS, INTS, INTS, INTS)
 def draw_distinct(
     address: int,
-    dice: np.ndarray,
+    rng: np.ndarray,
     ids: np.ndarray,
     masses: np.ndarray,
     taken: np.ndarray,
@@ -190,7 +190,7 @@ def draw_distinct(
         while level > 0:
             shared = level_at(context, tree, level - 1) + NODE * entry
             child = _step_down(
-                context, dice, _private_node(keys, copies, shared, False), entry, level - 1
+                context, rng, _private_node(keys, copies, shared, False), entry, level - 1
             )
             if child < 0:
                 break
@@ -207,30 +207,53 @@ def draw_distinct(
         ids[index] = LOST
 
 
-@kernel(INT, FLOATS, FLOAT32S, FLOAT, FLOAT, nogil=False)
-def finish(
-    address: int, masses: np.ndarray, weights: np.ndarray, beta: float, rarest: float
-) -> tuple[int, float]:
-    """Count a batch, and write its importance weights: ones if there are no `masses`.
+@kernel(INTS, nogil=False)
+def fraction(rng: np.ndarray) -> float:
+    """A uniform number from 0 to below 1."""
+    return random.below(rng, np.int64(2**53)) / 2**53
 
-    They are scaled so that the smallest mass, or `rarest`, would weigh 1. Returns how many ids the
-    batch was drawn from, and the sum tree's total if there is one.
-    """
-    context = context_at(address, 0)
-    atomics.fetch_add(context.control + WORD * SAMPLED, len(weights))
-    atomics.fetch_add(context.seat + WORD * ROWS_OUT, len(weights))
+
+@inline
+def _count(context: Record, rows: int) -> tuple[int, float]:
+    atomics.fetch_add(context.control + WORD * SAMPLED, rows)
+    atomics.fetch_add(context.seat + WORD * ROWS_OUT, rows)
     lowest, head = ring.live_range(context)
-    if not len(masses):
-        for index in range(len(weights)):
-            weights[index] = 1
-        return head - lowest, 0.0
-    trees = int64s(context.trees)
-    if trees[RAREST_TREE]:
-        bits = node_max(sumtree.top_node(context, trees[RAREST_TREE]))
-        rarest = float32_from_bits(REVERSED - bits) if bits else rarest
+    tree = int64s(context.trees)[SUM_TREE]
+    total = node_sum(sumtree.top_node(context, tree)) if tree else 0
+    return head - lowest, float32_from_bits(total)
+
+
+@inline
+def _weigh(masses: np.ndarray, weights: np.ndarray, beta: float, rarest: float) -> None:
     for index in range(len(masses)):
         rarest = min(rarest, masses[index])
     for index in range(len(masses)):
         weights[index] = power(rarest / masses[index], beta)
-    total = node_sum(sumtree.top_node(context, trees[SUM_TREE])) if trees[SUM_TREE] else 0
-    return head - lowest, float32_from_bits(total)
+    for index in range(len(masses), len(weights)):
+        weights[index] = 1
+
+
+@kernel(INT, INT, nogil=False)
+def count_rows(address: int, rows: int) -> tuple[int, float]:
+    """Count drawn rows. Return how many ids they were drawn from, and the sum tree's total or 0."""
+    return _count(context_at(address, 0), rows)
+
+
+@kernel(FLOATS, FLOAT32S, FLOAT, nogil=False)
+def weigh(masses: np.ndarray, weights: np.ndarray, beta: float) -> None:
+    """Write importance weights, of which the smallest mass has 1. Without masses all are 1."""
+    _weigh(masses, weights, beta, np.inf)
+
+
+@kernel(INT, FLOATS, FLOAT32S, FLOAT, FLOAT, nogil=False)
+def finish(
+    address: int, masses: np.ndarray, weights: np.ndarray, beta: float, rarest: float
+) -> tuple[int, float]:
+    """`count_rows` and `weigh` for one buffer, whose `rarest` mass may lie outside the batch."""
+    context = context_at(address, 0)
+    tree = int64s(context.trees)[RAREST_TREE]
+    if tree:
+        bits = node_max(sumtree.top_node(context, tree))
+        rarest = float32_from_bits(REVERSED - bits) if bits else rarest
+    _weigh(masses, weights, beta, rarest)
+    return _count(context, len(weights))

@@ -5,13 +5,12 @@ Walks of a batch advance together, one hop each, so that their cache misses over
 
 import numpy as np
 
-from shmreplay.kernels import atomics, random, ring
+from shmreplay.kernels import atomics, ring
 from shmreplay.kernels.jit import INT, INTS, inline, kernel
 from shmreplay.kernels.layout import NEXT_LINK, PREVIOUS_LINK, PRIORITY
-from shmreplay.kernels.raw import CHUNK, float32_from_bits, prefetch, scratch, uint8s
+from shmreplay.kernels.raw import float32_from_bits, prefetch, uint8s
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, LOST, PADDING, context_at, links_at
 
-WAYPOINT_HOPS = 16
 _LOOK_AHEAD = 32
 
 
@@ -62,83 +61,6 @@ def find_newest(address: int, ids: np.ndarray) -> int:
             found += 1
             ids[len(ids) - found] = row_id
     return found
-
-
-@kernel(INT, INTS, INTS, INTS, INTS, INTS)
-def advance(
-    address: int,
-    ids: np.ndarray,
-    hops: np.ndarray,
-    ended: np.ndarray,
-    trail: np.ndarray,
-    trail_ends: np.ndarray,
-) -> None:
-    """Move each id on by up to `hops` rows of its episode, and leave the unused hops there.
-
-    `ended` tells whether a walk stopped at its episode's end. An overwritten row gives `LOST`.
-    If there is a `trail`, walk i notes in it every `WAYPOINT_HOPS`-th id, up to `trail_ends[i]`.
-    """
-    context = context_at(address, 0)
-    walking = scratch()
-    for start in range(0, len(ids), CHUNK):
-        count = min(CHUNK, len(ids) - start)
-        for walk in range(count):
-            walking[walk] = start + walk
-        while count:
-            kept = 0
-            for walk in range(count):
-                index = walking[walk]
-                row_id = ids[index]
-                row = ring.row_of(context, row_id)
-                present = row_id >= 0 and ring.holds(row, row_id)
-                successor, ended[index] = follow_link(row, row_id)
-                if not present or not ring.still_holds(row, row_id):
-                    ids[index] = LOST
-                    continue
-                if len(trail) and hops[index] % WAYPOINT_HOPS == 0:
-                    trail[trail_ends[index] - hops[index] // WAYPOINT_HOPS] = row_id
-                if hops[index] > 0 and successor != PADDING and not ended[index]:
-                    ids[index], hops[index] = successor, hops[index] - 1
-                    prefetch(ring.row_of(context, successor))
-                    walking[kept] = index
-                    kept += 1
-            count = kept
-
-
-@inline
-def _first_at_least(keys: np.ndarray, key: int) -> int:
-    low, count = 0, len(keys)
-    while count > 1:
-        half = count >> 1
-        low, count = low + half * (keys[low + half - 1] < key), count - half
-    return low
-
-
-@kernel(INT, INTS, INTS, INTS, INT, INTS, INTS, INTS, INTS, nogil=False)
-def aim_within_episodes(
-    address: int,
-    dice: np.ndarray,
-    ids: np.ndarray,
-    hops: np.ndarray,
-    length: int,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    waypoint_starts: np.ndarray,
-    waypoints: np.ndarray,
-) -> None:
-    """For each episode in `ids`, draw a step that leaves `length` more, or else its first.
-
-    `ids` become the waypoints before those steps, and `hops` what is left to `advance`.
-    """
-    context = context_at(address, 0)
-    for index in range(len(ids)):
-        start, hops[index] = ids[index], 0
-        if start >= 0:
-            positions = lengths[_first_at_least(starts, start)] - length + 1
-            step = random.below(dice, max(positions, 1))
-            ids[index] = waypoints[_first_at_least(waypoint_starts, start) + step // WAYPOINT_HOPS]
-            hops[index] = step % WAYPOINT_HOPS
-            prefetch(ring.row_of(context, ids[index]))
 
 
 @kernel(INT, INTS, INTS, INTS, INT, INT, INT, INT, INT)

@@ -1,4 +1,4 @@
-"""SplitMix64, whose state, the `dice`, is an array of one word."""
+"""SplitMix64, whose state, the `rng`, is an array of one word."""
 
 import numpy as np
 from llvmlite import ir
@@ -25,9 +25,9 @@ def scramble(builder: ir.IRBuilder, bits: ir.Value, bound: ir.Value) -> ir.Value
 
 
 @inline
-def below(dice: np.ndarray, bound: int) -> int:
-    dice[0] = advance(dice[0], 1)
-    return scramble(dice[0], bound)
+def below(rng: np.ndarray, bound: int) -> int:
+    rng[0] = advance(rng[0], 1)
+    return scramble(rng[0], bound)
 
 
 @inline

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from shmreplay.batch import Batch
-from shmreplay.buffer import ReplayBuffer, access
+from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.mix import Mix
 from shmreplay.errors import EmptyError
-from shmreplay.sampling import request
-from shmreplay.sampling.destination import Destination, first_draw_into
-from shmreplay.sampling.dice import QUICK_SEEDS, Seeds
+from shmreplay.sampling import options
+from shmreplay.sampling.sampler import Sampler
+from shmreplay.sampling.source import Destination
 from shmreplay.support import checks
+from shmreplay.support.rng import QUICK_SEEDS
 
 SCHEDULED = ("beta", "n_step", "gamma", "seed")
 
@@ -46,7 +47,7 @@ class Draws:
         transform: Callable[[Batch], Batch] | None,
     ) -> None:
         self._method = sampling_method(source, sampling)
-        self._batch_size = request.size(batch_size)
+        self._batch_size = options.checked_size(batch_size)
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function of a batch, got {transform!r:.80}")
         self._transform = transform
@@ -69,19 +70,13 @@ class Draws:
             sampling = {x: value for x, value in bound.arguments.items() if x != "batch_size"}
         self.sampling = sampling
         self.number = self._rejected = 0
-        self._request: request.Request | None = None
-        self._seeds: dict[Seeds, int] = {}
+        self._sampler: Sampler | None = None
+        self._seed: int | None = None
 
     @property
     def reaches_user_code(self) -> bool:
         """Whether a batch passes through code that may read, keep or replace its arrays."""
         return self._transform is not None or not self._is_built_in
-
-    def seed_from(self, seeds: Seeds) -> int:
-        """This batch's, for a buffer that has these seeds."""
-        if seeds not in self._seeds:
-            self._seeds[seeds] = seeds.next_loader_seed()
-        return self._nth_seed(self._seeds[seeds], self.number)
 
     def draw(self, into: Destination) -> Batch:
         try:
@@ -96,14 +91,24 @@ class Draws:
 
     def _sample(self, into: Destination) -> Batch:
         if not self._is_built_in:
-            call = partial(self._method, self._batch_size, **self._options())
-            return _checked(first_draw_into(into, call), "the sampling method")
-        if self._schedules or not self._request:
-            if "length" in self.sampling:
-                self._request = request.for_windows(self._batch_size, **self._options())
-            else:
-                self._request = request.for_rows((self._batch_size,), **self._options())
-        return access.draw(self.source, self._request, into)
+            return _checked(
+                self._method(self._batch_size, **self._options()), "the sampling method"
+            )
+        is_mix, given = isinstance(self.source, Mix), self._options()
+        if not self._sampler:
+            handles = [x._handle for x in (self.source.buffers if is_mix else [self.source])]
+            self._sampler = Sampler(handles, into)
+        given["returns"], seed = given.get("gamma") is not None, given["seed"]
+        if seed is None:
+            if self._seed is None:
+                first = self.source.buffers[0] if is_mix else self.source
+                self._seed = first._handle.seeds.next_loader_seed()
+            seed = self._nth_seed(self._seed, self.number)
+        check = options.for_windows if "length" in given else options.for_rows
+        given |= {"batch_size": self._batch_size, "keys": options.names_in(given["keys"])}
+        arguments = [given[name] for name in inspect.signature(check).parameters]
+        plan = self._sampler.plan((self.source.shares if is_mix else None, check, *arguments))
+        return plan.run(given["beta"], given.get("gamma"), seed)
 
     def _options(self) -> dict[str, Any]:
         return self.sampling | {name: at(self.number) for name, at in self._schedules.items()}

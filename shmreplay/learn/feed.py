@@ -13,12 +13,12 @@ from typing import Any
 
 from shmreplay.batch import arrays_of
 from shmreplay.errors import ClosedError
+from shmreplay.learn.destination import ToDevice
 from shmreplay.learn.draws import Draws
 from shmreplay.learn.priority_updates import PriorityUpdates
 from shmreplay.learn.runners import ALARM_INTERVAL, Crew, Runner, end_all
 from shmreplay.learn.transfer import Cache, Parcel, Transfer
 from shmreplay.memory import room
-from shmreplay.sampling.destination import Destination
 from shmreplay.support import waiting
 from shmreplay.support.forks import register_at_fork
 
@@ -34,8 +34,7 @@ class Maker:
         self, draws: Draws, transfer: Transfer, crew: Crew, cache: Cache | None, ahead: int
     ) -> None:
         self.transfer, self._draws, self._cache, self._ahead = transfer, draws, cache, ahead
-        helpers = crew if crew.count else None
-        self._destination = Destination(transfer.allocator(), helpers, cache, draws.seed_from)
+        self._destination = ToDevice(transfer.allocator(), crew, cache)
 
     def make(self) -> Parcel:
         draws, transfer = self._draws, self.transfer

@@ -23,7 +23,7 @@ from shmreplay.schema.fields import Frames
 
 if TYPE_CHECKING:
     from shmreplay.kernels.layout import FrameRing
-    from shmreplay.sampling.destination import ReadFrames
+    from shmreplay.learn.destination import ReadFrames
     from shmreplay.store.context import KernelContext
     from shmreplay.store.store import Store
     from shmreplay.support.nested import Path

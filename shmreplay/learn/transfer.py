@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from shmreplay.batch import Batch, arrays_of
-from shmreplay.sampling.destination import FrameSink
 
 # Gives the tensor that an array has become on the device.
 Arrived = Callable[[np.ndarray], Any]
 
 
-class Cache(FrameSink, Protocol):
+class Cache(Protocol):
     """Makes a batch's stacks on the device, from the frames that it has there and its cargo."""
 
     def cargo(self) -> list[np.ndarray]:

@@ -1,1 +1,1 @@
-"""The ways of reading a buffer. Each draws or lists ids, and has them gathered into a batch."""
+"""Reading a buffer. Every call gets a `Plan` from a `Sampler` and runs it: start at `plan.py`."""

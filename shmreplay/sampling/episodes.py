@@ -1,175 +1,137 @@
-"""A private index of episodes, which each use brings up to date from where it left off."""
+"""What a sampler knows of episodes. Each use goes on from where the last one ended."""
 
 import numpy as np
 
-from shmreplay.kernels import links as link_kernels
+from shmreplay.kernels import episodes as kernels
 from shmreplay.kernels.layout import EPISODES, MAX_ID, REPAIRS
-from shmreplay.kernels.links import WAYPOINT_HOPS
-from shmreplay.kernels.tables import FIRST, LOST
-from shmreplay.sampling.dice import Dice
-from shmreplay.sampling.id_table import IdTable
+from shmreplay.kernels.tables import ENDED, FIRST, PADDING, fill
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
-from shmreplay.support.arrays import NO_INTS
+from shmreplay.support.arrays import NO_INTS, address_of
+from shmreplay.support.rng import Rng
 
-_CHECKS_PER_LAP = 8
-_LONG_SHARE = 0.1  # Of the rows: less than this in long episodes is not worth a warning.
+_SPARE_WORDS = 4096
 
 
-class Episodes:
-    """An episode goes by the id of its first row, and leaves the index with that row.
+class Index:
+    """Where each row is in its episode, or with `crosses` in its stream."""
 
-    Of a finished one the index keeps every few rows' ids, so that any step is a short walk away.
-    """
-
-    def __init__(self, context: KernelContext) -> None:
+    def __init__(self, context: KernelContext, crosses: bool) -> None:
         self._context = context
-        self._next_check = 0
-        self._reset()
+        self._slots = np.zeros(2 * context.store.capacity, np.int64)
+        self._arenas: list[np.ndarray] = []
+        self._record = np.zeros(1, kernels.INDEX)
+        self._address = address_of(self._record)
+        self._seen = (context.store.live_range()[0],) * 2
+        self._waiting = NO_INTS  # Ids that had no row yet.
+        fill(self._record, 0, context=context.address, crosses=crosses, lowest=self._seen[0])
+        fill(self._record, 0, slots=address_of(self._slots), used_words=kernels.FIRST_BLOCK)
 
-    def starts(self) -> np.ndarray:
-        """The first rows of all episodes, finished or not."""
-        self._update(finished=False)
-        return self._starts.columns[0]
+    def measure(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows are stored before and after each one; -1 for a row that is not there."""
+        self._update()
+        before, after = np.empty((2, len(ids)), np.int64)
+        kernels.measure.run(self._address, ids, before, after)
+        return before, after
 
-    def finished(self, latest: int | None) -> np.ndarray:
-        """All finished episodes, or the `latest` that finished last."""
-        self._update(finished=True)
-        if latest is None:
-            return self._by_start.columns[0]
-        _, starts = self._by_end.columns
-        span = latest
+    def aim(
+        self,
+        rng: Rng,
+        ids: np.ndarray,
+        chosen: np.ndarray,
+        way: int,
+        found: np.ndarray,
+        offsets: np.ndarray,
+        discount: float = 0.0,
+    ) -> None:
+        """Fill in `found` and `offsets` at the positions `chosen`, as `kernels.aim` describes."""
+        self._update()
+        kernels.aim.run(self._address, rng.state, ids, chosen, way, discount, found, offsets)
+
+    def moved(self, ids: np.ndarray, offsets: np.ndarray | int) -> np.ndarray:
+        """The rows so many steps on or back, or as far as any are stored."""
+        found, offsets = np.empty(len(ids), np.int64), np.full(len(ids), offsets)
+        self.aim(_UNUSED, ids, np.arange(len(ids)), kernels.GIVEN, found, offsets)
+        return found
+
+    def oldest(self, ids: np.ndarray) -> np.ndarray:
+        return self.moved(ids, -MAX_ID)
+
+    def _update(self) -> None:
+        """Adding a row twice does no harm, so it may be interrupted anywhere."""
+        lowest, head = self._context.store.live_range()
+        if (lowest, head) == self._seen and not len(self._waiting):
+            return
+        start = max(self._seen[1], lowest)
         while True:
-            whole = starts[-span:][starts[-span:] >= self._lowest]
-            if len(whole) >= latest or span >= len(starts):
-                return whole[-latest:]
-            span *= 2
+            end = min(start + scan.PIECE_ROWS, head)
+            ids = np.concatenate([self._waiting, np.arange(start, end)])
+            while (waiting := kernels.add_rows.run(self._address, lowest, ids)) < 0:
+                self._compact(head - start)
+            self._waiting, self._seen = ids[:waiting], (lowest, end)
+            if (start := end) >= head:
+                return
 
-    def lengths(self, starts: np.ndarray) -> np.ndarray:
-        """The lengths of episodes that `finished` has just listed; anything for other ids."""
-        known, lengths = self._by_start.columns
-        return lengths.take(known.searchsorted(starts), mode="clip") if len(known) else 0 * starts
+    def _compact(self, rows_to_come: int) -> None:
+        words = kernels.compact.run(self._address, NO_INTS)
+        # Both are kept meanwhile, so that Ctrl-C cannot leave the record pointing to freed memory.
+        self._arenas.append(np.empty(words * 3 // 2 + rows_to_come + _SPARE_WORDS, np.int64))
+        kernels.compact.run(self._address, self._arenas[-1])
+        del self._arenas[:-1]
 
-    def move_to_anchors(self, dice: Dice, ids: np.ndarray, length: int) -> None:
-        """Replace each such episode by a random row that leaves `length` steps, or by `LOST`."""
-        hops = np.empty(len(ids), np.int64)
-        episodes, waypoints = self._by_start.columns, self._waypoints.columns
-        link_kernels.aim_within_episodes.run(
-            self._context.address,
-            dice.state,
-            ids,
-            hops,
-            length,
-            episodes[0],
-            episodes[1],
-            waypoints[0],
-            waypoints[1],
-        )
-        self._advance(ids, hops)
 
-    def warn_if_too_long(self) -> None:
-        """Look a few times in each lap of the ring."""
-        store = self._context.store
-        if (head := store.live_range()[1]) >= self._next_check:
-            self._next_check = head + store.capacity // _CHECKS_PER_LAP + 1
-            if problem := self.too_long():
-                store.warn_once(
-                    "long episodes", f"long episodes are drawn rarely or never. {problem}"
-                )
+class Boundaries:
+    """The ids of the rows that have one mark: `FIRST`, or `ENDED`."""
 
-    def too_long(self) -> str:
-        """Say so if an episode's first row goes soon after it has ended, or before."""
-        store = self._context.store
-        lowest, head = store.live_range()
-        if head <= store.capacity:
-            return ""
-        self._update(finished=True)
-        oldest, links = next(scan.live_rows(self._context, lowest, head), (NO_INTS, None))
-        if links is not None:  # The episodes that have lost their first row.
-            oldest = oldest[(links["marks"] & FIRST == 0) & (links["previous"] < lowest)]
-        ends, finished = self._by_end.columns
-        long_ones = finished[(finished >= lowest) & (2 * (ends - finished) > store.capacity)]
-        starts = np.concatenate([oldest, self._unfinished.columns[0], long_ones])
-        reached, hops = starts.copy(), np.full(len(starts), MAX_ID, np.int64)
-        self._advance(reached, hops)
-        spans, lengths = reached - starts, MAX_ID - hops
-        is_long = 2 * spans > store.capacity
-        # The episode of an env that merely paused spans many ids too, but has few rows.
-        if lengths[is_long].sum() < _LONG_SHARE * store.capacity:
-            return ""
-        worst = np.where(is_long, lengths, 0).argmax()
-        steps, envs = int(lengths[worst]), round(spans[worst] / lengths[worst])
-        return (
-            f"An episode can be drawn only from its end until its first row is overwritten, and "
-            f"here {envs:,} env{'s' * (envs > 1)} with episodes of at least {steps + 1:,} steps "
-            f"fill a capacity of {store.capacity:,}. Raise it well above envs times length, or "
-            "draw with by='step'."
-        )
+    def __init__(self, context: KernelContext, mark: int) -> None:
+        self._context, self._mark = context, mark
+        self._is_updating = True
 
-    def _reset(self) -> None:
-        self._cursor = scan.Cursor(self._context)
-        self._starts = IdTable()
-        self._by_start = IdTable(2)  # And the length.
-        self._by_end = IdTable(2)  # And the start.
-        self._waypoints = IdTable(2)  # Start and id, in the episode's order.
-        self._unfinished = IdTable(3)  # Start, the last row reached, rows so far.
-        self._lowest = 0
-        self._ends_seen = -1
-        self._updating = False
-
-    def _update(self, finished: bool) -> None:
-        if self._updating:  # The last update was interrupted.
-            self._reset()
-        self._updating = True
+    def ids(self, exact: bool = False) -> np.ndarray:
+        """Rising. It is a view, valid until the next call. `exact` also updates `_open_ends`."""
+        if self._is_updating:  # This is the first call, or the last was interrupted.
+            self._cursor, self._ends_seen = scan.Cursor(self._context), -1
+            self._room, self._start, self._end = NO_INTS, 0, 0
+            self._open_ends = NO_INTS  # For `ENDED`, the newest rows of unfinished episodes.
+        self._is_updating = True
         # Writers count an end after they have marked it, and before their call returns. For one
         # that never returns, the repair is counted instead.
-        control = self._context.store.control
-        ends = control[EPISODES] + control[REPAIRS]
-        follow = finished and ends != self._ends_seen
-        if follow or not finished:
+        store = self._context.store
+        ends = store.control[EPISODES] + store.control[REPAIRS]
+        if exact or self._mark == FIRST or ends != self._ends_seen:
+            earlier, self._open_ends, self._ends_seen = self._open_ends, NO_INTS, ends
+            if len(earlier):
+                self._note(earlier, scan.links_of(self._context, earlier))
             for ids, links in self._cursor.new_rows():
-                starts = ids[links["marks"] & FIRST != 0]
-                self._starts.insert(starts)
-                self._unfinished.insert(starts, starts, np.ones_like(starts))
-        if follow:
-            self._follow_unfinished()
-            self._ends_seen = ends
-        lowest, _ = self._context.store.live_range()
-        if lowest != self._lowest:
-            self._lowest = lowest
-            tables = self._starts, self._by_start, self._by_end, self._waypoints, self._unfinished
-            for table in tables:
-                table.drop_below(lowest)
-        self._updating = False
+                self._note(ids, links)
+        lowest, _ = store.live_range()
+        if self._start < self._end and self._room[self._start] < lowest:
+            self._start += int(self._room[self._start : self._end].searchsorted(lowest))
+        self._is_updating = False
+        return self._room[self._start : self._end]
 
-    def _follow_unfinished(self) -> None:
-        starts, reached, lengths = self._unfinished.columns
-        hops = np.full(len(starts), MAX_ID, np.int64)
-        ended = self._advance(reached, hops) != 0
-        lengths += MAX_ID - hops
-        present = reached >= 0
-        done, going = present & ended, present & ~ended
-        if done.any():
-            self._by_start.insert(starts[done], lengths[done])
-            self._by_end.insert(reached[done], starts[done])
-            self._note_waypoints(starts[done], lengths[done])
-        self._unfinished = IdTable(3)
-        self._unfinished.insert(starts[going], reached[going], lengths[going])
+    def with_open_ends(self) -> np.ndarray:
+        """For `ENDED`: the newest row of every episode, finished or not."""
+        return np.concatenate([self.ids(exact=True), self._open_ends])
 
-    def _note_waypoints(self, starts: np.ndarray, lengths: np.ndarray) -> None:
-        counts = (lengths - 1) // WAYPOINT_HOPS + 1
-        trail = np.full(counts.sum(), LOST, np.int64)
-        self._advance(starts.copy(), (counts - 1) * WAYPOINT_HOPS, trail, counts.cumsum() - 1)
-        self._waypoints.insert(starts.repeat(counts), trail)
+    def _note(self, ids: np.ndarray, links: np.ndarray) -> None:
+        is_marked = links["marks"] & self._mark != 0
+        if self._mark == ENDED:  # Only a row without a successor can get that mark later.
+            is_open = (links["marks"] != 0) & (links["next"] == PADDING) & ~is_marked
+            self._open_ends = np.concatenate([self._open_ends, ids[is_open]])
+        if len(marked := ids[is_marked]):
+            self._insert(marked)
 
-    def _advance(
-        self,
-        ids: np.ndarray,
-        hops: np.ndarray,
-        trail: np.ndarray = NO_INTS,
-        ends: np.ndarray = NO_INTS,
-    ) -> np.ndarray:
-        """Move ids along their episodes, in place; return which of them reached the end."""
-        ended = np.zeros(len(ids), np.int64)
-        link_kernels.advance.run(self._context.address, ids, hops, ended, trail, ends)
-        return ended
+    def _insert(self, ids: np.ndarray) -> None:
+        """It costs by the distance from the end, near which nearly all ids come."""
+        listed = self._room[self._start : self._end]
+        kept = int(listed.searchsorted(ids.min()))
+        tail = np.sort(np.concatenate([listed[kept:], ids]))
+        if self._start + kept + len(tail) > len(self._room):
+            self._room, self._start = np.empty(2 * (kept + len(tail)), np.int64), 0
+            self._room[:kept] = listed[:kept]
+        self._end = self._start + kept + len(tail)
+        self._room[self._start + kept : self._end] = tail
+
+
+_UNUSED = Rng()

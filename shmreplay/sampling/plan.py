@@ -1,125 +1,222 @@
-"""The tables by which the gather fills a blueprint's arrays from one buffer."""
+"""The one way to draw. A call's arguments are checked and compiled once into a `Plan`.
+
+`Plan.run` then admits the draw, has each part's selector choose ids, has a filler copy their rows
+into a slab, draws again for those that were not whole, and weighs the batch.
+"""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmreplay.kernels import returns, tables
-from shmreplay.kernels.layout import stored_bytes
-from shmreplay.kernels.raw import CHUNK
-from shmreplay.kernels.tables import fill
-from shmreplay.sampling.blueprint import Blueprint
-from shmreplay.sampling.request import RETURNS, WINDOWS
-from shmreplay.schema.leaves import Schema
-from shmreplay.store.context import KernelContext
-from shmreplay.support.arrays import address_of, squeezed
+from shmreplay.batch import Batch
+from shmreplay.errors import SchemaError
+from shmreplay.kernels import draw
+from shmreplay.kernels.tables import LOST, PADDING
+from shmreplay.sampling import windows
+from shmreplay.sampling.draw import Part
+from shmreplay.sampling.options import Options
+from shmreplay.sampling.rows import Rows
+from shmreplay.sampling.selectors import Listed, Selector, Uniform
+from shmreplay.sampling.shares import Arrangement, split
+from shmreplay.sampling.slab import Contents
+from shmreplay.sampling.source import Source
+from shmreplay.store import pacing, recovery
+from shmreplay.store.roles import check_roles
+from shmreplay.support import checks
+from shmreplay.support.arrays import INT64, NO_FLOATS
 
-_CACHED_BYTES = 8 << 20  # A larger batch would not stay in the cache until it is read.
-_CHUNK_BYTES = 1 << 19  # Keeps short the time in which a large row can be overwritten.
-# A window's rows are evenly spaced, so many would compete for the same few sets of the cache.
-_WINDOW_CHUNK = 8
+if TYPE_CHECKING:
+    from shmreplay.sampling.sampler import Sampler
 
-
-def plan_for(blueprint: Blueprint, context: KernelContext, later: bool = False) -> int:
-    """The address of the plan for the drawn rows, or for the `later` ones."""
-    plans = blueprint.plans.get(context) or blueprint.plans.setdefault(context, {})
-    if later not in plans:
-        plans[later] = _Plan(blueprint, context, later)
-    return plans[later].address
-
-
-def stacks_of_ids(
-    blueprint: Blueprint, context: KernelContext, later: bool
-) -> dict[int, list[int]]:
-    """For each ring, the places of the arrays that this context's plan fills with its frame ids."""
-    return blueprint.plans[context][later].stacks_of_ids
+_SHARES_STREAM = 7  # Of a seed. Those below it are the buffers'.
+_ATTEMPTS = 4
 
 
-class _Plan:
-    """It does not refer to its context, and is dropped with it."""
+class Plan:
+    """It has one part for a buffer, and with `shares` one for each buffer of a `Mix` that has any.
 
-    def __init__(self, blueprint: Blueprint, context: KernelContext, later: bool) -> None:
-        schema, offsets = context.store.settings.schema, context.store.layout.offsets
-        self._record = np.zeros(1, tables.PLAN)
-        self.address = address_of(self._record)
-        self._set(context=context.address, reward=-1, streaming=blueprint.nbytes > _CACHED_BYTES)
-        sums = blueprint.kind == RETURNS and not later
-        if sums:
-            self._plan_returns(blueprint, context)
-        columns, stacks, changing = [], [], []
-        self.stacks_of_ids: dict[int, list[int]] = {}
-        for path, index in (blueprint.later if later else blueprint.fields).items():
-            leaf, cut = schema.by_path[path], blueprint.cuts[index]
-            place = schema.from_last_step(leaf), cut.offset, 0
-            if path in blueprint.extras.frame_ids:
-                self.stacks_of_ids.setdefault(context.rings.numbers[leaf], []).append(index)
-            if sums and leaf is schema.reward:
-                self._set(reward=cut.offset, reward_itemsize=cut.dtype.itemsize)
-                if leaf.field.mutable:
-                    self._rewards = np.empty(leaf.size)
-                    self._set(step_rewards=address_of(self._rewards))
-            elif leaf.field.mutable:
-                changing.append((offsets[leaf], leaf.nbytes, 0, *place))
-            elif leaf in context.rings.numbers and path not in blueprint.extras.frame_ids:
-                ring = context.rings.for_reading(context.rings.numbers[leaf])
-                stacks.append((offsets[leaf], leaf.nbytes, ring, *place))
+    One call uses it at a time, and it lasts no longer than its sampler.
+    """
+
+    def __init__(
+        self, sampler: "Sampler", options: Options, shares: tuple[float, ...] | None = None
+    ) -> None:
+        self.sampler, self.options, self.destination = sampler, options, sampler.destination
+        self._size = size = math.prod(options.shape)
+        self._split = shares and split(shares, size)
+        numbers = [number for number, share in enumerate(shares or [1]) if share]
+        sources = [sampler.source(number) for number in numbers]
+        schema = self.schema = sources[0].store.settings.schema
+        for source in sources[1:]:
+            _check_same_fields(sources[0], source, options)
+        self.layout = sampler.layout(schema, self._contents())
+        self.parts = [self._part(source) for source in sources]
+        for part in self.parts:
+            part.stores = [source.store for source in sources]
+        self.parts[0].positions = np.arange(size)
+        self._filler: Callable[..., Rows | windows.Windows]
+        self._filler = windows.Windows if options.windows else Rows
+        self._check_roles = _role_check(options)
+
+    def run(self, beta: Any, gamma: Any, seed: Any) -> Batch:
+        """Draw a batch. `gamma` is `None` unless the options have `returns`."""
+        if type(beta) is not float or not 0 <= beta <= 1:
+            beta = checks.number("beta", beta, 0, 1)
+        gamma = 1.0 if gamma is None else checks.number("gamma", gamma, 0, 1)
+        if seed is not None and (type(seed) is not int or seed < 0):
+            seed = checks.seed(seed)
+        parts, arrangement = self._share_out(seed) if self._split else (self.parts, None)
+        for part in parts:
+            self._admit(part, seed)
+        filler, drawn, lost = self._filler(self, parts, gamma), np.empty(self._size, INT64), 0
+        for part in parts:
+            if arrangement:
+                part.masses = part.draw(own := np.empty(len(part.positions), INT64))
+                drawn[part.positions] = own
             else:
-                columns.append((offsets[leaf], stored_bytes(leaf), 0, *place))
-        stacks.sort(key=lambda output: output[2])
-        self._outputs = outputs = np.array(columns + stacks + changing, tables.OUTPUT)
-        # The second stack of a ring is mostly in the cache, which leaves time to prefetch.
-        rings = outputs["ring"]
-        twins = np.flatnonzero((rings[1:] == rings[:-1]) & (rings[1:] != 0)) + 1
-        outputs["warms"][twins] = outputs["offset"][twins - 1]
-        self._set(outputs=address_of(outputs), output_count=len(outputs))
-        self._set(column_count=len(columns), fixed_count=len(columns) + len(stacks))
-        chunk = max(1, min(CHUNK, _CHUNK_BYTES // schema.value_bytes))
-        if blueprint.kind == WINDOWS and not stacks:
-            chunk = min(chunk, _WINDOW_CHUNK)
-            self._set(look_ahead=2 * chunk)
-        self._set(chunk=chunk)
-        if changing or self._record["step_rewards"][0]:
-            self._set(copy_mutable=returns.copy_mutable.address)
+                part.masses = part.draw(drawn)
+            lost += filler.fetch(part, drawn, part.positions)
+        while lost:
+            for part in parts:
+                part.replace_lost(drawn, partial(filler.fetch, part, drawn))
+            lost = int(np.count_nonzero(drawn == LOST))
+        ids, layout, arrays, odds = filler.finish(drawn), filler.layout, filler.slab.arrays, None
+        if arrangement:
+            _weigh_together(parts, arrays[layout.weights], beta)
+            arrays[layout.attributes["source"]][:] = arrangement.sources
+            ids += (
+                arrangement.tags[:, None] * (ids != PADDING) if ids.ndim > 1 else arrangement.tags
+            )
+        elif self.options.starts:
+            arrays[layout.weights].fill(1)  # They do not count as drawn.
+        else:
+            population, total = part.selector.finish(part.masses, arrays[layout.weights], beta)
+            if part.selector is part.source.selector:
+                odds = beta, population, part.masses, total
+        return layout.batch([*map(self.destination.convert, arrays)], ids, odds)
 
-    def _set(self, **members: float) -> None:
-        fill(self._record, 0, **members)
+    def read(self, ids: np.ndarray, gamma: Any = None, seed: Any = None) -> Batch:
+        """Fetch the rows with these flat ids. Those that are gone are `LOST` in the batch's."""
+        gamma = 1.0 if gamma is None else checks.number("gamma", gamma, 0, 1)
+        (part,), options, seed = self.parts, self.options, checks.seed(seed)
+        if self._check_roles:
+            self._check_roles(part.store)
+        if options.future or options.hindsight:  # No other read may move the random sequence.
+            part.rng = part.source.rng if seed is None else part.source.seeded(seed, 0)
+        filler, found, positions = Rows(self, self.parts, gamma), np.empty_like(ids), part.positions
+        for _ in range(_ATTEMPTS):  # A row may be there while the one that it led to has gone.
+            found[positions] = ids[positions]
+            if not len(positions) or not filler.fetch(part, found, positions):
+                filler.finish(found)
+                break
+            positions = np.flatnonzero(found == LOST)
+        arrays = filler.slab.arrays
+        arrays[self.layout.weights].fill(1)
+        arrays = [*map(self.destination.convert, arrays)]
+        return self.layout.batch(arrays, found.reshape(options.shape))
 
-    def _plan_returns(self, blueprint: Blueprint, context: KernelContext) -> None:
-        schema, offsets = context.store.settings.schema, context.store.layout.offsets
-        reward, per_flag = schema.reward, _rewards_per_flag(schema)
-        assert reward
-        discount, steps = (blueprint.cuts[blueprint.attributes[x]] for x in ("discount", "steps"))
-        if discount.shape != blueprint.shape + reward.field.shape:
-            raise ValueError("gamma needs 'reward' to have one shape in all the buffers of a Mix")
-        chunk = max(1, min(math.prod(blueprint.shape), CHUNK))
-        self._sums, self._powers = np.empty(chunk * reward.size), np.empty(chunk)
-        from_last = [reward, *filter(schema.from_last_step, schema.leaves)]
-        self._set(
-            walk_windows=returns.walk_windows.address,
-            discount=discount.offset,
-            steps=steps.offset,
-            rewards_per_flag=per_flag,
-            sums=address_of(self._sums),
-            powers=address_of(self._powers),
-            step_bytes=offsets[reward] + reward.nbytes,
-            last_bytes=max(offsets[leaf] + stored_bytes(leaf) for leaf in from_last),
+    def _contents(self) -> Contents:
+        options, future = self.options, self.options.future
+        width = (options.burn_in + (options.length or 1),) if options.windows else ()
+        return Contents(
+            options.shape + width,
+            tuple(leaf.path for leaf in self.schema.select(options.keys)),
+            options.returns,
+            options.windows,
+            tuple(leaf.path for leaf in self.schema.select(future.keys)) if future else None,
+            relabelled=bool(options.hindsight),
+            source=bool(self._split),
+            by_id=self.destination.by_id,
         )
 
+    def _part(self, source: Source) -> Part:
+        options, subject = self.options, "the buffer"
+        if self._split:
+            subject = f"buffer {source.number} of the Mix, {source.store.block.name!r},"
+        selector: Selector = source.selector
+        if options.starts:
+            selector = Listed(source.context, "first rows of episodes", source.starts.ids)
+        elif options.latest is not None:
+            selector = Uniform(source.context, options.latest)
+        if options.windows:
+            selector = windows.selector_for(source, options, selector)
+        return Part(source, selector, source.gather(self.layout), options.replace, subject)
 
-def _rewards_per_flag(schema: Schema) -> int:
-    """Also checks that returns can be had at all."""
-    reward, flag = schema.reward, schema.terminated
-    if not reward or not schema.flags:
-        advice = "".join(f" {lookalike.advice}" for lookalike in schema.lookalikes)
-        raise ValueError(
-            "gamma needs a 'reward' field and a 'terminated', 'done' or 'truncated' field, "
-            f"but the fields are {list(schema.fields)}.{advice}"
-        )
-    if not flag or not (agents := squeezed(flag.field.shape)):
-        return 0
-    if reward.size > 1 and squeezed(reward.field.shape)[: len(agents)] != agents:
-        raise ValueError(
-            f"gamma needs 'reward' to be one number or to start with the agent axes of "
-            f"{flag.label!r}, {flag.field.shape}; it has shape {reward.field.shape}"
-        )
-    return reward.size // flag.size
+    def _admit(self, part: Part, seed: int | None) -> None:
+        """Refuse or pace a draw, clean up after dead handles when that is due, and set the rng."""
+        store, source = part.store, part.source
+        if store.closed:
+            store.check_open()
+        if self._check_roles:
+            self._check_roles(store)
+        if (limit := store.settings.rate_limit) and not self.options.starts:
+            if self._split:
+                others = [other for other in part.stores if other is not store]
+                pacing.admit_mixed_draw(store, limit, others)
+            else:
+                pacing.admit_draw(store, limit)
+        if monotonic() > store.seats.next_probe:
+            recovery.probe(source.context)
+        part.rng = source.rng if seed is None else source.seeded(seed, source.number)
+
+    def _share_out(self, seed: int | None) -> tuple[list[Part], Arrangement]:
+        """Give the parts of a `Mix` their positions, and return those that have any."""
+        assert self._split
+        fraction, first = 0.0, self.parts[0].source
+        if self._split.has_remainders:
+            rng = first.rng if seed is None else first.seeded(seed, _SHARES_STREAM)
+            fraction = draw.fraction.run(rng.state)
+        arrangement, parts = self._split.arrangement(fraction), []
+        for part in self.parts:
+            part.positions = arrangement.positions[part.source.number]
+            if len(part.positions):
+                parts.append(part)
+            elif not part.store.size():
+                raise part.too_few(0)
+        return parts, arrangement
+
+
+def _check_same_fields(first: Source, other: Source, options: Options) -> None:
+    fetched = {"keys=": options.keys} | (
+        {"Future(keys=)": options.future.keys} if options.future else {}
+    )
+    for argument, keys in fetched.items():
+        if differences := first.store.settings.schema.differences(
+            other.store.settings.schema, keys
+        ):
+            raise SchemaError(
+                f"buffers {first.number} and {other.number} of the Mix differ: {differences}. Give "
+                "them the same fields (from_d4rl and from_minari take fields=), or name in "
+                f"{argument} those that they have in common."
+            )
+
+
+def _weigh_together(parts: list[Part], weights: np.ndarray, beta: float) -> None:
+    """By each row's chance over that of a uniform draw from its buffer."""
+    relative = NO_FLOATS
+    for part in parts:
+        population, total = part.selector.count(len(part.positions))
+        if part.masses is not None and population and total:
+            relative = relative if len(relative) else np.ones(len(weights))
+            relative[part.positions] = part.masses * (population / total)
+    draw.weigh.run(relative, weights, beta)
+
+
+def _role_check(options: Options) -> Callable[[Any], None] | None:
+    streams = options.cross_episodes and not options.by_episode
+    follows = options.windows or options.starts or options.future or options.hindsight
+    episodes = bool(follows or options.n_step > 1) and not streams
+    if not (streams or episodes or options.returns):
+        return None
+    return partial(
+        check_roles,
+        streams=streams,
+        episodes=episodes,
+        returns=options.returns,
+        next_fields=options.n_step > 1,
+        keys=options.keys,
+    )

@@ -1,105 +1,134 @@
-"""Draws by rank, from a private order of the rows that is sorted again now and then.
+"""Draws by rank, from a private order of the rows.
 
-The order is the rows that came since the last sort, newest first, and then the sorted ones. A
-sorted row that has gone keeps its rank until the next sort, and a draw of it is rejected.
+New rows, rows that went and this handle's updates move in the order before each draw. Updates by
+other handles are seen when it is sorted anew, every `refresh_every` batches.
 """
 
+import collections
 import math
+import weakref
 
 import numpy as np
 
-from shmreplay.kernels import draw
-from shmreplay.kernels.tables import LOST
-from shmreplay.sampling.dice import Dice
-from shmreplay.sampling.id_table import IdTable
-from shmreplay.sampling.selector import Masses, Selector
+from shmreplay.kernels import draw, ranks
+from shmreplay.kernels.layout import WORD
+from shmreplay.kernels.ranks import NO_ENTRY, PAGE
+from shmreplay.kernels.tables import LOST, fill
+from shmreplay.sampling.selectors import Masses, Selector
 from shmreplay.settings import Rank
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
-from shmreplay.support.arrays import NO_FLOATS, NO_INTS
+from shmreplay.support.arrays import NO_FLOATS, NO_INTS, address_of
+from shmreplay.support.rng import Rng
 
-_LOOK_BACK = 64
+MAX_ROWS = 2**31  # An entry has 32 bits for the id.
+
+_LOGGED_UPDATES = 1024  # After more calls without a draw, it sorts anew.
+_FILLED = PAGE * 3 // 4
 
 
 class ByRank(Selector):
     def __init__(self, context: KernelContext, priority: Rank) -> None:
         super().__init__(context)
+        if context.store.capacity > MAX_ROWS:
+            raise ValueError(f"Rank draws from up to {MAX_ROWS:,} rows. Use Proportional for more.")
         self._priority = priority
-        self._cumulative = NO_FLOATS
-        self._cursor = scan.Cursor(context)
-        self._unranked = IdTable()
-        self._ranked = NO_INTS
-        self._lowest_ranked = 0
-        self._batches_left = 0
-        self._count = 0
+        self._cumulative = NO_FLOATS  # The masses of the first ranks, summed.
+        self._order = np.zeros(1, ranks.ORDER)
+        self._address = address_of(self._order)
+        self._tables: tuple[np.ndarray, ...] = ()  # All that the order points to.
+        self._base = self._lowest = self._head = self._size = self._batches_left = 0
+        self._waiting = NO_INTS  # Ids that had no row yet.
+        self._updated: collections.deque[np.ndarray] = collections.deque(maxlen=_LOGGED_UPDATES)
+        logs = context.store.update_logs
+        logs.append(weakref.ref(self._updated, logs.remove))
 
-    def draw(self, dice: Dice, ids: np.ndarray) -> np.ndarray:
+    def draw(self, rng: Rng, ids: np.ndarray) -> np.ndarray:
         self._update()
-        if not self._count:
+        if not self._size:
             ids.fill(LOST)
             return np.ones(len(ids))
-        cumulative = self._cumulative[: self._count]
-        places = cumulative.searchsorted(dice.rng.random(len(ids)) * cumulative[-1])
-        unranked = self._unranked.columns[0][::-1]
-        is_new = places < len(unranked)
-        ids[is_new] = unranked[places[is_new]]
-        ids[~is_new] = self._ranked[places[~is_new] - len(unranked)]
-        return self._masses(places)
+        cumulative = self._cumulative[: self._size]
+        drawn = cumulative.searchsorted(rng.generator.random(len(ids)) * cumulative[-1])
+        ranks.find.run(self._address, drawn, ids)
+        return self._masses(drawn)
 
     def candidates(self) -> tuple[np.ndarray, np.ndarray]:
-        self._drop_gone(self.context.store.live_range()[0])
         self._update()
-        ids = np.concatenate([self._unranked.columns[0][::-1], self._ranked])
-        return ids, self._masses(np.arange(len(ids)))
+        ids, every = np.empty(self._size, np.int64), np.arange(self._size)
+        ranks.find.run(self._address, every, ids)
+        return ids, self._masses(every)
 
     def finish(self, masses: Masses, weights: np.ndarray, beta: float) -> tuple[int, float]:
         assert masses is not None
-        count = max(self._count, 1)
-        rarest = count**-self._priority.alpha if self._priority.normalize == "buffer" else math.inf
+        size = max(self._size, 1)
+        rarest = size**-self._priority.alpha if self._priority.normalize == "buffer" else math.inf
         population, _ = draw.finish.run(self.context.address, masses, weights, beta, rarest)
-        masses /= self._cumulative[count - 1]
+        masses /= self._cumulative[size - 1]
         self._batches_left -= 1
         return population, 0.0
 
-    def _masses(self, places: np.ndarray) -> np.ndarray:
-        return (places + 1.0) ** -self._priority.alpha
+    def count(self, rows: int) -> tuple[int, float]:
+        self._batches_left -= 1
+        return super().count(rows)[0], self._cumulative[max(self._size, 1) - 1]
+
+    def _masses(self, ranks_from_0: np.ndarray) -> np.ndarray:
+        return (ranks_from_0 + 1.0) ** -self._priority.alpha
 
     def _update(self) -> None:
-        lowest, _ = self.context.store.live_range()
         # Until the end, so that after an interruption the next draw starts over.
         batches_left, self._batches_left = self._batches_left, 0
-        if batches_left <= 0:
-            self._sort(lowest)
+        if batches_left <= 0 or not self._move_changed_rows():
+            self._sort()
             batches_left = self._priority.refresh_every
-        elif 2 * (lowest - self._lowest_ranked) > len(self._ranked):  # Most draws would miss.
-            self._drop_gone(lowest)
-        self._drop_gone_from_end(lowest)
-        for ids, _ in self._cursor.new_rows():
-            self._unranked.insert(ids)
-        self._unranked.drop_below(lowest)
-        self._count = len(self._ranked) + len(self._unranked.columns[0])
-        if self._count > len(self._cumulative):
-            self._cumulative = np.cumsum(self._masses(np.arange(self._count * 3 // 2)))
+        self._size = int(self._order["size"][0])
+        if self._size > len(self._cumulative):
+            room = min(self._size * 3 // 2, self.context.store.capacity)
+            self._cumulative = np.cumsum(self._masses(np.arange(room)))
         self._batches_left = batches_left
 
-    def _drop_gone(self, lowest: int) -> None:
-        self._ranked, self._lowest_ranked = self._ranked[self._ranked >= lowest], lowest
+    def _move_changed_rows(self) -> bool:
+        """False if sorting is quicker, or the only way."""
+        updated = [self._updated.popleft() for _ in range(len(self._updated))]
+        lowest, head = self.context.store.live_range()  # Now it covers all of those.
+        changes = lowest - self._lowest + head - self._head + sum(map(len, updated))
+        if len(updated) == _LOGGED_UPDATES or changes > self._size + PAGE:
+            return False
+        if head - self._base > 2 * MAX_ROWS:
+            return False
+        if changes or len(self._waiting):
+            gone, new = np.arange(self._lowest, lowest), np.arange(self._head, head)
+            ids = np.concatenate([gone, self._waiting, new, *updated])
+            waiting = ranks.rerank.run(self._address, lowest, head, ids)
+            if waiting == ranks.FULL:
+                return False
+            self._lowest, self._head = lowest, head
+            self._waiting = np.unique(ids[:waiting]) if waiting else NO_INTS
+        return True
 
-    def _drop_gone_from_end(self, lowest: int) -> None:
-        """Weights are scaled by the last rank, so a stored row must have it."""
-        span = _LOOK_BACK
-        while len(self._ranked) and self._ranked[-1] < lowest:
-            tail = self._ranked[-span:]
-            kept = np.flatnonzero(tail >= lowest).max(initial=-1) + 1
-            self._ranked, span = self._ranked[: len(self._ranked) - len(tail) + kept], 2 * span
-
-    def _sort(self, lowest: int) -> None:
-        self._cursor, self._unranked = scan.Cursor(self.context), IdTable()
-        ids, priorities = scan.priorities_of(self._cursor.new_rows())
-        # One key: the priority's bits, then the position, so that of equals the newer comes first.
-        keys = priorities.astype(np.float32).view(np.int32).astype(np.int64) << 32
-        if len(ids) < 2**32:
-            order = np.sort(keys | np.arange(len(ids))) & 0xFFFFFFFF
-        else:
-            order = keys.argsort(kind="stable")
-        self._ranked, self._lowest_ranked = ids[order[::-1]], lowest
+    def _sort(self) -> None:
+        self._updated.clear()
+        self._tables = ()
+        capacity, (lowest, head) = self.context.store.capacity, self.context.store.live_range()
+        entries = np.full(capacity, NO_ENTRY)
+        for ids, links in scan.live_rows(self.context, lowest, head):
+            bits = links["priority"].astype(np.float32).view(np.int32).astype(np.int64)
+            entries[ids % capacity] = bits << 32 | ids - lowest
+        absent = lowest + (np.flatnonzero(entries == NO_ENTRY) - lowest) % capacity
+        rising = np.sort(entries[entries != NO_ENTRY])
+        full, rest = divmod(len(rising), _FILLED)
+        pages = np.empty((2 * full + 8, PAGE), np.int64)  # The others are for splits.
+        pages[:full, :_FILLED] = rising[: full * _FILLED].reshape(full, _FILLED)
+        pages[full, :rest] = rising[full * _FILLED :]
+        used = max(full + bool(rest), 1)
+        directory = fences, counts, addresses, _ = np.zeros((4, len(pages)), np.int64)
+        fences[1:used], counts[:full], counts[full] = pages[1:used, 0], _FILLED, rest
+        addresses[:] = address_of(pages) + WORD * PAGE * np.arange(len(pages))
+        self._tables = entries, pages, directory
+        columns = zip(("fences", "counts", "pages", "totals"), directory, strict=True)
+        fill(self._order, 0, **{name: address_of(column) for name, column in columns})
+        fill(self._order, 0, context=self.context.address, entries=address_of(entries), base=lowest)
+        fill(self._order, 0, page_count=used, most_pages=len(pages), first_page=address_of(pages))
+        fill(self._order, 0, size=len(rising))
+        self._base, self._lowest, self._head = lowest, lowest, head
+        self._waiting = absent[absent < head]

@@ -1,98 +1,107 @@
-"""One thread's way out of a buffer: its randomness, blueprints and private indexes."""
+"""Where plans are kept. A `Sampler` serves one call at a time, and `Samplers` lends them out."""
 
-from time import monotonic
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from shmreplay.sampling.blueprint import NO_EXTRAS, POOL_BYTES, Blueprint, Extras, SlabBudget
-from shmreplay.sampling.destination import Helpers
-from shmreplay.sampling.dice import Dice, Seeds
-from shmreplay.sampling.episodes import Episodes
-from shmreplay.sampling.positions import Positions
-from shmreplay.sampling.proportional import ByMass
-from shmreplay.sampling.rank import ByRank
-from shmreplay.sampling.selector import Selector
-from shmreplay.sampling.uniform import Uniform
-from shmreplay.settings import Proportional, Rank
-from shmreplay.store import pacing, recovery
-from shmreplay.store.context import KernelContext
-from shmreplay.support.lazy import lazy
-from shmreplay.support.nested import Path
+from shmreplay.batch import Batch
+from shmreplay.sampling.options import Options
+from shmreplay.sampling.plan import Plan
+from shmreplay.sampling.slab import Contents, Layout
+from shmreplay.sampling.source import Destination, Source
+from shmreplay.schema.leaves import Schema
+from shmreplay.store.handle import Handle
 
-_BLUEPRINTS = 32
+_KEPT = 32  # Plans, and layouts.
+
+Shares = tuple[float, ...] | None
+Check = Callable[..., Options]  # One of `options.for_...`.
 
 
 class Sampler:
-    """One call uses it at a time: `Handle` gives a signal handler's call another."""
+    """The plans of one caller, for one buffer or for those of a `Mix`, and all that they share."""
 
-    def __init__(self, context: KernelContext, seeds: Seeds) -> None:
-        self.context = context
-        self.store = context.store
-        self.shortcuts: dict[Any, Any] = {}  # What the quickest draws need, by their arguments.
-        self.seeds = seeds
-        self._blueprints: dict[tuple[Any, ...], Blueprint] = {}
-        self._lent: WeakKeyDictionary[Helpers, list[KernelContext]] = WeakKeyDictionary()
-        self._budget = SlabBudget()
-        self._seats = context.store.seats
-        self._rate_limit = context.store.settings.rate_limit
-        priority = context.store.settings.priority
-        self.selector: Selector
-        if isinstance(priority, Proportional):
-            self.selector = ByMass(context, priority)
-        elif isinstance(priority, Rank):
-            self.selector = ByRank(context, priority)
-        else:
-            self.selector = Uniform(context, None)
+    def __init__(self, handles: Sequence[Handle], destination: Destination | None = None) -> None:
+        self.destination = destination or Destination()
+        self._handles = handles
+        self._sources: dict[int, Source] = {}
+        self._layouts: dict[Any, Layout] = {}
+        self._pool: weakref.WeakSet[Layout] = weakref.WeakSet()
+        # Through a proxy, so that no cycle keeps a closed buffer's memory. Typed, for True == 1.
+        self._make_plan = functools.partial(_make_plan, weakref.proxy(self))
+        self._cached_plan = functools.lru_cache(_KEPT, typed=True)(self._make_plan)
 
-    @lazy
-    def dice(self) -> Dice:
-        """Made late, so that calls which draw nothing at random do not change later draws."""
-        return self.seeds.next_dice()
+    def plan(self, call: tuple[Any, ...]) -> Plan:
+        """`call` is the `Shares`, a `Check` and its arguments. Those are checked only once."""
+        try:
+            return self._cached_plan(*call)
+        except TypeError:  # One cannot be hashed. If it is wrong too, its check says so.
+            pass
+        return self._make_plan(*call)
 
-    @lazy
-    def episodes(self) -> Episodes:
-        return Episodes(self.context)
+    def source(self, number: int) -> Source:
+        if number not in self._sources:
+            self._sources[number] = Source(self._handles[number], number, self.destination)
+        return self._sources[number]
 
-    @lazy
-    def in_episodes(self) -> Positions:
-        return Positions(self.context, crosses=False)
+    def layout(self, schema: Schema, contents: Contents) -> Layout:
+        layout = self._layouts.pop((schema, contents), None) or Layout(schema, contents, self._pool)
+        self._layouts[schema, contents] = layout
+        if len(self._layouts) > _KEPT:
+            del self._layouts[next(iter(self._layouts))]
+        return layout
 
-    @lazy
-    def in_streams(self) -> Positions:
-        return Positions(self.context, crosses=True)
 
-    def contexts_for(self, helpers: Helpers) -> list[KernelContext]:
-        """One for each of these threads, which copy for this one."""
-        if helpers not in self._lent:
-            count = helpers.count
-            self._lent[helpers] = [KernelContext(self.store, scattered=True) for _ in range(count)]
-        return self._lent[helpers]
+def _make_plan(sampler: Sampler, shares: Shares, check: Check, *arguments: Any) -> Plan:
+    return Plan(sampler, check(*arguments), shares)
 
-    def blueprint(
-        self,
-        shape: tuple[int, ...],
-        keys: tuple[str, ...] | None,
-        kind: int,
-        extras: Extras = NO_EXTRAS,
-        under: Path | None = None,
-    ) -> Blueprint:
-        """For the top-level fields `keys` or, if it is given, for those `under` a path."""
-        form = shape, keys, kind, extras, under
-        blueprint = self._blueprints.get(form)
-        if blueprint is None:
-            schema = self.store.settings.schema
-            leaves = schema.under(under) if under else schema.select(keys)
-            blueprint = Blueprint(schema, leaves, shape, kind, extras, self._budget)
-            if len(self._blueprints) >= _BLUEPRINTS or self._budget.nbytes > POOL_BYTES // 2:
-                self.shortcuts.clear()
-                self._blueprints.clear()
-                self._budget.nbytes = 0
-            self._blueprints[form] = blueprint
-        return blueprint
 
-    def admit(self) -> None:
-        """Pace a draw, and clean up after dead handles when that is due."""
-        if self._rate_limit:
-            pacing.admit_draw(self.store, self._rate_limit)
-        if monotonic() > self._seats.next_probe:
-            recovery.probe(self.context)
+class Samplers:
+    """Each thread has its own. A call takes one out, so a signal handler's call gets another."""
+
+    def __init__(self, handles: Sequence[Handle]) -> None:
+        self._handles: list[Any] = [weakref.proxy(handle) for handle in handles]
+        self.reset()
+        for handle in handles:
+            handle.dependents.add(self)
+
+    def reset(self) -> None:
+        self._local = threading.local()
+
+    def draw(self, call: tuple[Any, ...], beta: Any, gamma: Any, seed: Any) -> Batch:
+        idle, sampler = self._take()
+        try:
+            return sampler.plan(call).run(beta, gamma, seed)
+        finally:
+            idle.append(sampler)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[Sampler]:
+        idle, sampler = self._take()
+        try:
+            yield sampler
+        finally:
+            idle.append(sampler)
+
+    def _take(self) -> tuple[list[Sampler], Sampler]:
+        try:
+            idle = self._local.idle
+            return idle, idle.pop()
+        except (AttributeError, IndexError):
+            return vars(self._local).setdefault("idle", []), Sampler(self._handles)
+
+
+_by_handles: dict[tuple[int, ...], Samplers] = {}
+
+
+def samplers_of(*handles: Handle) -> Samplers:
+    """They last as long as the handles, so a `Mix` that is made anew for each draw keeps them."""
+    key = tuple(map(id, handles))
+    if key not in _by_handles:
+        _by_handles[key] = Samplers(handles)
+        for handle in handles:
+            weakref.finalize(handle, _by_handles.pop, key, None).atexit = False
+    return _by_handles[key]

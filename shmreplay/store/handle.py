@@ -2,21 +2,22 @@
 
 import threading
 import weakref
+from typing import Any
 
 from shmreplay.kernels import write
-from shmreplay.sampling.dice import Seeds
-from shmreplay.sampling.sampler import Sampler
 from shmreplay.store import recovery
 from shmreplay.store.append import Appender
 from shmreplay.store.context import KernelContext
 from shmreplay.store.store import Store, closed_error
 from shmreplay.support.forks import register_at_fork
+from shmreplay.support.rng import Seeds
 
 
 class Handle:
     """Closing and forking replace `local`, so the hot paths need not check for either.
 
-    `era` changes with a fork, which tells a writer that its streams are the parent's.
+    `era` changes with a fork, which tells a writer that its streams are the parent's. Both events
+    also call `reset()` on the `dependents`, which keep state for threads themselves.
     """
 
     def __init__(self, store: Store, seed: int | None, seated: bool = True) -> None:
@@ -24,6 +25,7 @@ class Handle:
         self._name = store.block.name
         self._seated = seated
         self._close_store = weakref.finalize(self, store.close)
+        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()
         self._begin(seed)
         _all_open.add(self)
         try:
@@ -68,32 +70,24 @@ class Handle:
         local.appender = Appender(self.sequential_context())
         return local.appender
 
-    def idle_samplers(self) -> list[Sampler]:
-        """A call pops one and puts it back, so a signal handler's call never gets one in use."""
-        local = self.local
-        try:
-            samplers = local.samplers
-        except AttributeError:
-            samplers = local.samplers = []
-        if not samplers:
-            samplers.append(Sampler(self.context(), self._seeds))
-        return samplers
-
-    def sampler(self) -> "_Loan":
-        return _Loan(self.idle_samplers())
-
     def close(self) -> None:
         """The store goes last, so that a call that was interrupted can be made again."""
         if store := self._store:
             self._last_nbytes = store.block.nbytes
             store.close()
         self._close_store.detach()
-        self._store, self.local = None, threading.local()
+        self._store = None
+        self._forget_threads()
+
+    def _forget_threads(self) -> None:
+        self.local = threading.local()
+        for dependent in list(self.dependents):
+            dependent.reset()
 
     def _begin(self, seed: int | None) -> None:
-        self.local = threading.local()
+        self._forget_threads()
         self.era = object()
-        self._seeds = Seeds(seed)
+        self.seeds = Seeds(seed)
         self._sitting = threading.RLock()
         self._has_seat = False
 
@@ -111,18 +105,6 @@ class Handle:
         self._begin(None)
         if self._store:
             self._store.seats.start_unseated()
-
-
-class _Loan:
-    def __init__(self, samplers: list[Sampler]) -> None:
-        self._samplers = samplers
-
-    def __enter__(self) -> Sampler:
-        self._sampler = self._samplers.pop()
-        return self._sampler
-
-    def __exit__(self, *exception: object) -> None:
-        self._samplers.append(self._sampler)
 
 
 def warm_up_writing() -> None:

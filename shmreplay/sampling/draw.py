@@ -1,4 +1,4 @@
-"""Drawing from one buffer, again and again until every id has a whole row behind it.
+"""One buffer's part in a draw, and drawing again until every id has a whole row behind it.
 
 A draw may hit a row that is gone or half written. It is rejected and made anew, which leaves the
 distribution over the other rows as it was.
@@ -12,13 +12,13 @@ import numpy as np
 
 from shmreplay.errors import EmptyError
 from shmreplay.kernels.tables import LOST
-from shmreplay.sampling.dice import Dice
-from shmreplay.sampling.selector import Masses, Selector
+from shmreplay.sampling.gather import Copy
+from shmreplay.sampling.selectors import Masses, Selector
+from shmreplay.sampling.source import Source
 from shmreplay.store import pacing
+from shmreplay.store.store import Store
 from shmreplay.support.arrays import NO_INTS
-
-# Reads the ids at the given positions. Failures become `LOST`, and it returns whether any did.
-Fetch = Callable[[np.ndarray], int]
+from shmreplay.support.rng import Rng
 
 _ROUNDS_PER_SCAN = 8
 # Beside writers, too few rows must be seen this often and this long: a write in flight can empty
@@ -27,38 +27,35 @@ _SHORTAGES, _SHORTAGE_SECONDS = 4, 0.05
 _GIVE_UP_ROUNDS, _GIVE_UP_SECONDS = 64, 2.0
 
 
-class Drawing:
-    """The draws of one selector, which fill the `places` of a batch's `ids`."""
+class Part:
+    """What a plan has for each of its buffers."""
+
+    stores: list[Store]  # Those of all parts.
+
+    # These describe the run under way.
+    positions: np.ndarray  # Which of the batch's rows or windows are this buffer's.
+    rng: Rng
+    masses: Masses
 
     def __init__(
-        self,
-        selector: Selector,
-        dice: Dice,
-        ids: np.ndarray,
-        places: np.ndarray,
-        replace: bool,
-        subject: str = "the buffer",
+        self, source: Source, selector: Selector, gather: Copy, replace: bool, subject: str
     ) -> None:
-        self.selector = selector
-        self.masses: Masses = None
-        self._dice, self._ids, self._places = dice, ids, places
+        self.source, self.store = source, source.store
+        self.selector, self.gather = selector, gather
+        self.subject = subject  # What errors call the buffer.
         self._replace = replace
-        self._needed = 1 if replace else len(places)
-        self._subject = subject
 
-    def start(self) -> None:
-        if not self._replace:
-            self._check_enough()
-        drawn = np.empty(len(self._places), np.int64)
-        self.masses = self._draw(drawn, NO_INTS)
-        self._ids[self._places] = drawn
+    def draw(self, ids: np.ndarray, taken: np.ndarray = NO_INTS) -> Masses:
+        if self._replace:
+            return self.selector.draw(self.rng, ids)
+        self._check_enough()
+        return self.selector.draw_distinct(self.rng, ids, taken)
 
-    def replace_lost(self, fetch: Fetch) -> None:
-        """Draw and fetch anew for each `LOST` id, until none is left."""
-        store = self.selector.context.store
-        started, shortages = time.monotonic(), 0
+    def replace_lost(self, ids: np.ndarray, fetch: Callable[[np.ndarray], int]) -> None:
+        """Draw anew for its `LOST` ids, and fetch at their positions, until none is left."""
+        store, started, shortages = self.store, time.monotonic(), 0
         for attempt in itertools.count(1):
-            own = self._ids[self._places]
+            own = ids[self.positions]
             missing = np.flatnonzero(own == LOST)
             if not len(missing):
                 return
@@ -67,7 +64,7 @@ class Drawing:
             taken = NO_INTS if self._replace else own[own != LOST]
             drawn = np.full(len(missing), LOST, np.int64)
             if attempt % _ROUNDS_PER_SCAN:
-                masses = self._draw(drawn, taken)
+                masses = self.draw(drawn, taken)
             else:
                 before = store.live_range()
                 available, masses = self._draw_exactly(drawn, taken)
@@ -77,29 +74,27 @@ class Drawing:
                     settled = before == store.live_range() and not store.seats.any_busy()
                     shortages += 1
                     if settled or (shortages >= _SHORTAGES and waited > _SHORTAGE_SECONDS):
-                        raise self._too_few(available)
+                        raise self.too_few(available)
                 elif attempt > _GIVE_UP_ROUNDS and waited > _GIVE_UP_SECONDS:
                     raise EmptyError(
                         "writers overwrite the rows faster than they can be read. Raise the "
                         f"capacity of {store.capacity:,}, or pace the writers with a RateLimit."
                     )
-            self._ids[self._places[missing]] = drawn
+            ids[self.positions[missing]] = drawn
             if self.masses is not None and masses is not None:
                 self.masses[missing] = masses
-            fetch(self._places[missing])
+            fetch(self.positions[missing])
 
-    def _draw(self, ids: np.ndarray, taken: np.ndarray) -> Masses:
-        if self._replace:
-            return self.selector.draw(self._dice, ids)
-        return self.selector.draw_distinct(self._dice, ids, taken)
+    @property
+    def _needed(self) -> int:
+        return 1 if self._replace else len(self.positions)
 
     def _check_enough(self) -> None:
-        store = self.selector.context.store
-        lowest, size = store.live_range()[0], self.selector.size()
+        lowest, size = self.store.live_range()[0], self.selector.size()
         if size < self._needed and (
-            self._needed > store.capacity or lowest == store.live_range()[0]
+            self._needed > self.store.capacity or lowest == self.store.live_range()[0]
         ):
-            raise self._too_few(size)
+            raise self.too_few(size)
 
     def _draw_exactly(self, ids: np.ndarray, taken: np.ndarray) -> tuple[int, Masses]:
         """Draw from a list of all candidates, if they are enough. Return how many there were."""
@@ -107,23 +102,23 @@ class Drawing:
         free = np.flatnonzero(~np.isin(candidates, taken))
         if len(free) < (1 if self._replace else len(ids)):
             return len(free) + len(taken), None
-        odds, rng = np.ones(len(free)) if masses is None else masses[free], self._dice.rng
+        odds, generator = np.ones(len(free)) if masses is None else masses[free], self.rng.generator
         if self._replace:
-            chosen = rng.choice(free, len(ids), p=odds / odds.sum())
+            chosen = generator.choice(free, len(ids), p=odds / odds.sum())
         else:  # The order in which exponential clocks ring is that of successive draws.
-            chosen = free[np.argsort(rng.exponential(size=len(free)) / odds)[: len(ids)]]
+            chosen = free[np.argsort(generator.exponential(size=len(free)) / odds)[: len(ids)]]
         ids[:] = candidates[chosen]
         return len(free) + len(taken), None if masses is None else masses[chosen]
 
-    def _too_few(self, available: int) -> EmptyError:
-        store, noun = self.selector.context.store, self.selector.noun
+    def too_few(self, available: int) -> EmptyError:
+        store, noun = self.store, self.selector.noun
         can_come = self._needed <= store.capacity
-        if can_come:
-            pacing.feed_starved_draw(store, self._needed - available)
+        for each in self.stores if can_come else ():  # The loop that has the rows may wait at any.
+            pacing.feed_starved_draw(each, self._needed - available if each is store else 1)
         if not available:
-            return EmptyError(f"{self._subject} has no {noun} to draw. {self.selector.advice()}")
+            return EmptyError(f"{self.subject} has no {noun} to draw. {self.selector.advice()}")
         remedy = "Wait for more," if can_come else f"Raise the capacity of {store.capacity:,},"
         return EmptyError(
             f"replace=False needs {self._needed:,} {noun}, and {available:,} can be drawn from "
-            f"{self._subject}. {remedy} lower batch_size, or draw with replacement."
+            f"{self.subject}. {remedy} lower batch_size, or draw with replacement."
         )
