@@ -1,1 +1,5 @@
-"""Recording environments: their spaces, and one adapter for each way of resetting."""
+"""Recording envs.
+
+`recorder` calls the env. An adapter (`autoreset`, `conventions`, `pools`, `pettingzoo`) turns each
+library's results into a `Step`, and `rows` stores the transitions in it.
+"""

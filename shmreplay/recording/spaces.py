@@ -1,18 +1,31 @@
-"""Fields from an environment's spaces, which may be Gymnasium's or gym's."""
+"""An env's spaces, Gymnasium's or gym's: the fields that hold them, and copies of their values."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from shmreplay.errors import SchemaError
 from shmreplay.recording import wrappers
-from shmreplay.recording.protocols import HasSpaces
 from shmreplay.recording.wrappers import GYMS, attribute, classes_from, own
 from shmreplay.schema.fields import MAX_STACK, Field, Frames
 from shmreplay.support import checks, nested
+from shmreplay.support.arrays import to_array
 from shmreplay.support.nested import Path
 
+WHOLE: list[Path] = [()]  # The paths of a field that is not nested.
 _IMAGE_AXES = 3
 _ARRAY_SPACES = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
+
+
+class HasSpaces(Protocol):
+    """An env or a data set that describes its observations and actions."""
+
+    @property
+    def observation_space(self) -> object: ...
+
+    @property
+    def action_space(self) -> object: ...
 
 
 class Images(NamedTuple):
@@ -95,23 +108,23 @@ def field_of(space: Any, images: Images = _AS_THEY_ARE, *, label: str = "a field
     `label` says in errors where the space is.
     """
     fields = []
-    for (_, *path), part in _parts(space, (label,)):
+    for (_, *path), leaf in _leaves(space, (label,)):
         where = ".".join((label, *path))
-        if not classes_from(part, *GYMS) & _ARRAY_SPACES:
+        if not classes_from(leaf, *GYMS) & _ARRAY_SPACES:
             raise SchemaError(
-                f"{where}: the {type(part).__name__} space {part!r:.200} cannot be stored; only "
+                f"{where}: the {type(leaf).__name__} space {leaf!r:.200} cannot be stored; only "
                 "Box, Discrete, MultiDiscrete and MultiBinary can, alone or in a Dict or Tuple. "
                 "Wrap the env to convert or remove it, or write the fields by hand without it."
             )
-        if 0 in part.shape:
+        if 0 in leaf.shape:
             continue
         try:
-            if images.stack is None or len(part.shape) < _IMAGE_AXES:
-                field = Field(part.shape, part.dtype)
+            if images.stack is None or len(leaf.shape) < _IMAGE_AXES:
+                field = Field(leaf.shape, leaf.dtype)
             else:
-                field = _image_field(part, images.stack, images.axis, images.compress)
+                field = _image_field(leaf, images.stack, images.axis, images.compress)
         except ValueError as error:
-            raise SchemaError(f"{where}: the space {part!r} cannot be stored: {error}") from None
+            raise SchemaError(f"{where}: the space {leaf!r} cannot be stored: {error}") from None
         fields.append((tuple(path), field))
     return nested.nest(fields)
 
@@ -127,7 +140,7 @@ def _image_field(space: Any, stack: int, axis: int | None, compress: bool) -> Fr
     return Frames(shape, space.dtype, stack=stack, axis=axis, compress=compress)
 
 
-def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _leaves(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     """Like `nested.leaves`, for spaces: a `Tuple` is no tuple, and a `Dict` may repeat a name."""
     kinds = classes_from(space, *GYMS)
     if "Tuple" in kinds:
@@ -142,7 +155,7 @@ def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
             f"{'.'.join(path)}: the keys {list(space)} must differ as strings; rename them"
         )
     for key, part in space.items():
-        yield from _parts(part, (*path, str(key)))
+        yield from _leaves(part, (*path, str(key)))
 
 
 def spaces_of(env: Any) -> tuple[Any, Any]:
@@ -170,7 +183,7 @@ def _single_space(env: Any, name: str) -> Any:
         return single
     # A wrapper of single envs has changed the space of the whole batch, and not that of one env.
     count = wrappers.batch_count(env)
-    return nested.nest((path, _first_of(part, count)) for path, part in _parts(space, ()))
+    return nested.nest((path, _first_of(part, count)) for path, part in _leaves(space, ()))
 
 
 def _first_of(space: Any, count: int | None) -> Any:
@@ -219,3 +232,50 @@ def agents_of(env: Any) -> list[Any]:
     if not agents:
         raise SchemaError(f"{env} must list its possible_agents, since each needs its fields")
     return list(agents)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that neither the env nor the caller can change, with the keys that fields have."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, int | float | np.generic):
+        return value
+    if isinstance(value, Mapping):
+        return nested.map_leaves(snapshot, value)
+    if isinstance(value, tuple | list):  # An array or a Tuple space: only its field can tell.
+        return [snapshot(part) for part in value]
+    return to_array(value).copy() if hasattr(value, "__array__") else value
+
+
+def paths_of(*fields: Any) -> list[Path]:
+    """The paths of the arrays that any of these fields declares. `None` declares nothing."""
+    declared = [field for field in fields if field is not None]
+    return list(dict.fromkeys(path for field in declared for path, _ in nested.leaves(field)))
+
+
+def part_at(value: Any, path: Path) -> Any:
+    """What a field's path leads to, or `None`. It names a tuple's items and all keys as text."""
+    for name in path:
+        if isinstance(value, tuple | list):
+            value = {str(index): item for index, item in enumerate(value)}
+        elif not hasattr(value, "keys"):
+            return None
+        elif name not in value.keys():  # noqa: SIM118
+            value = {str(key): value[key] for key in value.keys()}  # noqa: SIM118
+        value = value.get(name)
+    return value
+
+
+def declared_parts(value: Any, paths: list[Path], label: str) -> Any:
+    """A snapshot of the parts that a buffer declares. The others may be anything, such as text."""
+    if paths == WHOLE:
+        return snapshot(value)
+    parts = [(path, part_at(value, path)) for path in paths]
+    for path, found in parts:
+        if found is None:
+            given = [".".join((label, *each)) for each, _ in nested.leaves(value, tuples=True)]
+            raise SchemaError(
+                f"the buffer declares {'.'.join((label, *path))!r}, but the value given has only "
+                f"{given!r:.200}. Correct the name, or leave the field out."
+            )
+    return nested.nest((path, snapshot(found)) for path, found in parts)

@@ -76,3 +76,9 @@ def _look_single(wrappers: list[Any], batch: Any) -> bool:
         single is None or layer.observation_space == single != batch.observation_space
         for layer in wrappers
     )
+
+
+def has_subprocesses(env: Any) -> bool:
+    """Whether actions go down pipes, as in `AsyncVectorEnv` and `SubprocVecEnv`."""
+    base = layers(env)[-1]
+    return bool(own(base, "parent_pipes") or own(base, "remotes"))

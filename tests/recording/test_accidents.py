@@ -112,6 +112,8 @@ def test_ctrl_c_at_any_line_leaves_only_real_rows(make_buffer, kind, call):
                 recorder.step([3, 4]) if call == "step" else recorder.reset()
             break
         except KeyboardInterrupt:
+            if kind == "pool":  # It may be asked for.
+                recorder.reset()
             for action in actions(3, 2, first=5):
                 recorder.step(action)
         assert_only_real_rows(buffer, env.envs)

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.vector import VectorWrapper
 from numpy.testing import assert_array_equal
 from support import atari_collector
 
@@ -171,32 +172,60 @@ def test_every_sampled_stack_is_what_the_env_returned_while_writers_wrap_the_rin
     assert stats["frame_ratio"] > 2 if compress else stats["frame_ratio"] == 1
 
 
-def test_a_lost_answer_costs_two_steps_and_an_unanswered_action_ends_the_recording(make_buffer):
-    env = breakout(1, max_num_frames_per_episode=12)
+def test_an_interrupted_store_costs_two_steps_and_an_error_of_the_env_ends_the_recording(
+    make_buffer,
+):
+    def transform(row, info):
+        if interrupts:
+            raise interrupts.pop()
+        return {}
+
+    env, interrupts = breakout(1, max_num_frames_per_episode=12), []
     buffer = make_buffer(64, sr.fields_for(env, stack=4))
-    recorder = sr.Recorder(buffer, env)
+    recorder = sr.Recorder(buffer, env, transform=transform)
     recorder.reset(seed=0)
 
-    def step(action):
-        AtariVectorEnv.step(env, action)
-        raise KeyboardInterrupt
-
-    def send(action):
-        raise KeyboardInterrupt
-
     for number in range(20):
-        env.step = step
+        interrupts.append(KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
             recorder.step(np.array([1]))
-        del env.step
         for later in range(number % 5):
             obs, *_ = recorder.step(np.array([1]))
             assert (recorder.ids == -1) == (later == 0 or is_reset_stack(obs))
     assert assert_rows_are_real_steps(buffer)["truncated"].any()
 
-    env.send = send
-    with pytest.raises(KeyboardInterrupt):
-        recorder.step(np.array([1]))
+    with pytest.raises(AssertionError):
+        recorder.step([1])
     for call in (lambda: recorder.step(np.array([1])), recorder.reset):
         with pytest.raises(RuntimeError, match=r"cut short.*new env"):
             call()
+
+
+@pytest.mark.parametrize("batch_size", [3, 2], ids=["all", "in parts"])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_lost_life_ends_the_stored_episode_while_the_game_goes_on(make_buffer, mode, batch_size):
+    def transform(row, info):
+        envs = info["env_id"]
+        lost = info["lives"] < lives[envs]
+        lives[envs] = info["lives"]
+        losses.append(lost & ~row["terminated"])
+        return {"terminated": row["terminated"] | lost}
+
+    lives, losses = np.zeros(3, int), []
+    env = breakout(3, mode, batch_size=batch_size)
+    if mode == "NextStep":
+        env = VectorWrapper(env)
+    buffer = make_buffer(512, sr.fields_for(env, stack=4))
+    recorder = sr.Recorder(buffer, env, transform=transform)
+    recorder.reset(seed=0)
+
+    for _ in range(150):
+        recorder.send(np.ones(batch_size, int))
+        obs, _, terminated, _, _ = recorder.recv()
+        is_stored = recorder.ids >= 0
+        assert_array_equal(~is_stored, is_reset_stack(obs) & ~terminated)
+        stored = buffer.get(recorder.ids[is_stored])["terminated"]
+        assert_array_equal(stored, (terminated | losses[-1])[is_stored])
+
+    assert np.sum(losses) >= 6
+    assert_rows_are_real_steps(buffer)

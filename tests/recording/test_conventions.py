@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import recordings
 from support.convention_envs import Batched, MaskingSimulator, OldVector, Simulator, logged
 from support.recordings import actions, assert_all_real_rows, happened, stored
-from support.scripted_envs import Counter
+from support.scripted_envs import Costly, Counter
 
 import shmreplay as sr
 
@@ -46,15 +46,35 @@ def test_a_simulators_batch_of_final_observations_is_used(start, kind, autoreset
     assert_all_real_rows(buffer, env.envs)
 
 
-@pytest.mark.parametrize("autoreset", [None, "same_step"])
-def test_without_final_observations_truncated_steps_are_dropped_with_one_warning(start, autoreset):
+def test_a_truncated_step_without_its_final_observation_raises(start):
+    env = Simulator(2, 3, keeps_final=False)
+    buffer, recorder = start(env, autoreset="same_step")
+    play(recorder, 2, 2)  # A terminated one needs none.
+
+    with pytest.raises(sr.ReplayError, match=r"final_obs.*drop_truncated=True"):
+        play(recorder, 1, 2, first=5)
+    play(recorder, 1, 2, first=7)
+
+    assert list(stored(buffer)) == [1, 2, 3, 4, 7, 8]
+    recordings.assert_windows_are_real(buffer, env.envs)
+
+
+def test_a_repeated_observation_is_not_stored_without_the_flag_that_explains_it(start):
+    env = Simulator(2, keeps_final=False)
+    fields = {name: sr.fields_for(env)[name] for name in ("obs", "next_obs")}
+    buffer, recorder = start(env, fields, autoreset="same_step")
+
+    with pytest.raises(sr.ReplayError, match="not stored as terminated"):
+        play(recorder, 2, 1)
+    assert len(buffer) == 1
+
+
+def test_truncated_steps_without_final_observations_are_dropped_on_request(start):
     env = Simulator(*LENGTHS, keeps_final=False)
-    buffer, recorder = start(env, autoreset=autoreset)
+    buffer, recorder = start(env, autoreset="same_step", drop_truncated=True)
 
-    with pytest.warns(UserWarning, match="truncated") as warned:
-        play(recorder)
+    play(recorder)
 
-    assert len(warned) == 1 and warned[0].filename == __file__
     assert stored(buffer) == {
         action: (obs, action, reward, obs if terminated else after, terminated, 0, cost)
         for action, (obs, _, reward, after, terminated, truncated, cost) in happened(
@@ -67,7 +87,9 @@ def test_without_final_observations_truncated_steps_are_dropped_with_one_warning
 
 def test_a_buffer_without_next_obs_needs_no_final_observation(start):
     env = Simulator(*LENGTHS, keeps_final=False)
-    buffer, recorder = start(env, {"action": sr.Field(), "truncated": sr.Field()})
+    buffer, recorder = start(
+        env, {"action": sr.Field(), "truncated": sr.Field()}, autoreset="same_step"
+    )
 
     play(recorder)
 
@@ -140,8 +162,16 @@ def test_a_batch_of_one_that_a_wrapper_unpacks_is_a_single_env(start):
     [("0.29.1", OldVector, "same_step"), ("1.0.0", Batched, "next_step")],
 )
 def test_an_old_vector_env_has_the_mode_of_its_library(start, monkeypatch, version, kind, mode):
+    def step(self, actions):
+        return kind.step(self, actions)
+
     monkeypatch.setattr(gym, "__version__", version)
-    env = type("Old", (kind, gym.vector.VectorEnv), {"metadata": {}})(*LENGTHS, mode=mode)
+    env = type("Old", (kind, gym.vector.VectorEnv), {"metadata": {}, "step": step})(
+        *LENGTHS, mode=mode
+    )
+    with pytest.raises(ValueError, match="autoreset="):  # A user's subclass may do otherwise.
+        start(env)
+    step.__module__ = "gymnasium.vector"
     buffer, recorder = start(env)
 
     play(recorder)
@@ -192,14 +222,17 @@ def test_info_is_that_of_the_step_and_never_that_of_a_reset(start, mode, wrap):
     assert_all_real_rows(buffer, envs)
 
 
-def test_a_reset_whose_flag_a_wrapper_has_cleared_still_ends_the_episode(start):
-    class Endless(OldVector):
+@pytest.mark.parametrize(
+    ("kind", "autoreset"), [(OldVector, "same_step"), (MaskingSimulator, None)]
+)
+def test_a_reset_whose_flag_a_wrapper_has_cleared_still_ends_the_episode(start, kind, autoreset):
+    class Endless(kind):
         def step(self, actions):
             obs, reward, terminated, truncated, info = super().step(actions)
             return obs, reward, terminated & False, truncated, info
 
     env = Endless(2, 9)
-    buffer, recorder = start(env, autoreset="same_step")
+    buffer, recorder = start(env, autoreset=autoreset)
 
     play(recorder, 3, 2)
 
@@ -212,7 +245,7 @@ def test_final_observations_that_a_wrapper_has_missed_are_not_used(start):
     negated = gym.wrappers.TransformObservation(env, torch.neg, None)
     buffer, recorder = start(negated, autoreset="same_step")
 
-    with pytest.warns(UserWarning, match="TransformObservation"):
+    with pytest.raises(sr.ReplayError, match="TransformObservation"):
         play(recorder, 3, 1)
 
     assert buffer.latest()["next_obs"][:, 0].tolist() == [-1, -1]
@@ -232,7 +265,7 @@ def test_a_wrapper_of_the_users_does_not_hide_one_that_missed_them(start):
 
     _, recorder = start(Forwarding(Negated(Base((2, 1)))), autoreset="same_step")
 
-    with pytest.warns(UserWarning, match="Negated"):
+    with pytest.raises(sr.ReplayError, match="Negated"):
         play(recorder, 3, 1)
 
 
@@ -278,3 +311,16 @@ def test_a_final_observation_of_another_shape_is_refused(start):
     with pytest.raises(sr.SchemaError, match=r"info\['final_observation'\] has the shape \(2,\)"):
         play(recorder, 1, 2)
     assert len(buffer) == 0
+
+
+def test_a_dm_env_is_not_taken_to_play_on_after_its_end(start):
+    kind = type("DmControlCompatibilityV0", (Costly,), {"__module__": "shimmy.dm_control"})
+    buffer, recorder = start(kind(1))
+    recorder.step(1)
+
+    with pytest.raises(RuntimeError, match=r"recorder's reset\(\)"):
+        recorder.step(2)
+    recorder.reset()
+    recorder.step(3)
+
+    assert list(stored(buffer)) == [1, 3]

@@ -28,7 +28,6 @@ def fail_once(env, name, error, *, after):
             work(*arguments)
         raise error
 
-    failing.__code__ = failing.__code__.replace(co_name=name)
     setattr(env, name, failing)
 
 
@@ -118,19 +117,39 @@ def test_pools_that_cannot_be_recorded_are_named(start):
         start(env)
 
 
-@pytest.mark.parametrize("batch_size", [2, 5])
-def test_a_pool_goes_on_after_it_has_refused_an_action(start, batch_size):
-    env = Pool(*LENGTHS, batch_size=batch_size)
+def test_a_synchronous_pool_that_has_refused_an_action_goes_on_after_a_reset(start):
+    env = Pool(*LENGTHS)
     buffer, recorder = start(env)
 
-    for number, action in enumerate(actions(20, batch_size)):
+    for number, action in enumerate(actions(20, 5)):
         if number == 5:
             with pytest.raises(ValueError, match="no such action"):
                 recorder.step(action + 1000)
+            with pytest.raises(RuntimeError, match=r"reset\(\) for all envs"):
+                recorder.step(action)
+            recorder.reset()
         recorder.step(action)
 
     assert_only_real_rows(buffer, env.envs)
-    assert len(buffer) > 10 * batch_size
+    assert len(buffer) > 50
+
+
+def test_another_pool_with_the_same_calls_must_name_its_mode(start):
+    class Lookalike:
+        num_envs, observation_space, action_space = 2, Pool.observation_space, Pool.action_space
+
+        def __init__(self, pool):
+            self.reset, self.step, self.send = pool.reset, pool.step, pool.send
+
+    pool = Pool(2, 3)
+    with pytest.raises(ValueError, match="autoreset="):
+        start(Lookalike(pool))
+    buffer, recorder = start(Lookalike(pool), autoreset="next_step")
+
+    for action in actions(8, 2):
+        recorder.step(action)
+
+    assert_all_real_rows(buffer, pool.envs)
 
 
 @pytest.mark.parametrize("halves", [False, True], ids=["step", "halves"])

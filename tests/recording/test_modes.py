@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from mpe2 import simple_v3
+from stable_baselines3.common.vec_env import DummyVecEnv
 from support import recordings
 from support.convention_envs import Batched, MaskingSimulator, OldVector, Simulator, logged
 from support.recordings import actions, assert_all_real_rows, assert_only_real_rows
@@ -28,14 +30,36 @@ def play(recorder, steps, count=2):
 
 
 @pytest.mark.parametrize(("kind", "mode"), [(OldVector, "same_step"), (Batched, "next_step")])
-def test_an_undeclared_mode_warns_unless_it_is_given(start, kind, mode):
-    named, unnamed = kind(2, 3, mode=mode), kind(2, 3, mode=mode)
-    with pytest.warns(UserWarning, match="autoreset="):
-        started = start(unnamed)
+def test_an_undeclared_mode_is_refused_until_it_is_given(start, kind, mode):
+    env = kind(2, 3, mode=mode)
+    with pytest.raises(ValueError, match="autoreset="):
+        start(env)
 
-    for env, (buffer, recorder) in ((unnamed, started), (named, start(named, autoreset=mode))):
-        play(recorder, 9)
-        assert_all_real_rows(buffer, env.envs)
+    buffer, recorder = start(env, autoreset=mode)
+    play(recorder, 9)
+
+    assert_all_real_rows(buffer, env.envs)
+
+
+@pytest.mark.parametrize("owner", [gym.Env, gym.vector.VectorEnv, "its first env"])
+def test_a_mode_in_borrowed_metadata_is_no_declaration(start, monkeypatch, owner):
+    env = Batched(2, 3)
+    if isinstance(owner, str):
+        (owner := env.envs[0]).metadata = {}
+    monkeypatch.setitem(owner.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)
+    env.metadata = owner.metadata
+
+    with pytest.raises(ValueError, match="autoreset="):
+        start(env)
+
+
+def test_sparse_rewards_neither_join_episodes_nor_lose_their_first_steps(start):
+    buffer, recorder = start(Batched(2), autoreset="same_step")
+
+    for _ in range(4):
+        recorder.step([0])
+
+    assert buffer.latest()["obs"][:, 0].tolist() == [0, 1, 100, 101]
 
 
 @pytest.mark.parametrize("kind", [OldVector, Simulator, MaskingSimulator])
@@ -88,17 +112,20 @@ def test_a_flag_in_the_step_that_should_reset_refutes_next_step(start):
         recorder.step([0])
 
 
-def test_a_simulator_that_may_have_reset_late_must_name_its_mode(start):
-    unnamed, named = (Simulator(2, 9, mode="next_step") for _ in range(2))
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_a_simulator_that_shows_no_mode_at_an_episodes_end_must_name_it(start, mode):
+    unnamed, named = (Simulator(2, 9, mode=mode, keeps_final=False) for _ in range(2))
     buffer, recorder = start(unnamed)
 
-    with pytest.raises(sr.ReplayError, match=r"may have been a reset.*autoreset="):
-        play(recorder, 3)
-    assert len(buffer) == 4
+    with pytest.raises(sr.ReplayError, match=r"neither declares.*autoreset="):
+        play(recorder, 2)
+    assert len(buffer) == 2
+    assert_only_real_rows(buffer, unnamed.envs)
 
-    buffer, recorder = start(named, autoreset="next_step")
+    buffer, recorder = start(named, autoreset=mode)
     play(recorder, 6)
-    assert_all_real_rows(buffer, named.envs)
+    assert recordings.stored(buffer).keys() == recordings.happened(named.envs).keys()
+    recordings.assert_windows_are_real(buffer, named.envs, whole=True)
 
 
 def test_a_bonus_or_a_repeated_observation_is_no_contradiction(make_buffer):
@@ -151,6 +178,7 @@ def test_a_wrapper_that_resets_can_declare_its_own_mode(start):
         ({"autoreset": True}, "autoreset must be"),
         ({"info": ["cots"]}, r"info=\['cots'\].*\['cost'\]"),
         ({"info": ["reward"]}, "info="),
+        ({"drop_truncated": "no"}, "drop_truncated"),
         ({"info": 3}, "info="),
     ],
 )
@@ -181,4 +209,23 @@ def test_another_convention_is_refused_by_name_before_a_row_is_stored(make_buffe
     with pytest.raises(TypeError, match=f"convention of Foreign: its {call} returned"):
         recorder.reset()
         recorder.step(0)
+    assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("kind", ["single", "vec_env", "agents"])
+def test_nan_is_no_flag_even_where_the_buffer_stores_none(make_buffer, kind):
+    if kind == "single":
+        env, action, result = Counter(9), 0, (np.zeros(1), 0.0, np.nan, False, {})
+    elif kind == "vec_env":
+        env, action = DummyVecEnv([partial(Counter, 9)]), [0]
+        result = np.zeros((1, 1)), np.zeros(1), np.full(1, np.nan), [{}]
+    else:
+        env, action = simple_v3.parallel_env(), {"agent_0": 0}
+        result = {}, {"agent_0": 0.0}, {"agent_0": np.nan}, {"agent_0": False}, {}
+    recorder = sr.Recorder(buffer := make_buffer(8, {"reward": sr.Field()}), env)
+    recorder.reset()
+    env.step = lambda _: result
+
+    with pytest.raises(sr.SchemaError, match=r"true or false.*nan"):
+        recorder.step(action)
     assert len(buffer) == 0

@@ -113,3 +113,5 @@ def test_env_id_is_a_field_like_any_other_where_the_env_takes_none(make_buffer):
     _, recorder = record(make_buffer, Counter(9), {"obs": sr.Field()})
     with pytest.raises(sr.SchemaError, match="env_id is neither"):
         recorder.step(0, env_id=7)
+    with pytest.raises(TypeError, match=r"no send and recv; call step\(\)"):
+        recorder.send(0)

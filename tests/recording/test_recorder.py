@@ -320,11 +320,11 @@ def test_the_mode_of_a_natively_vectorized_env_comes_from_its_metadata(record):
     assert buffer.stats()["breaks"] == 0
 
 
-def test_an_env_that_names_no_mode_gets_the_default_and_a_warning(record):
+def test_an_env_that_names_no_mode_is_refused(record):
     env = gym.make_vec("CartPole-v1", 2, "vector_entry_point")
     env.metadata = {}
 
-    with pytest.warns(UserWarning, match="autoreset_mode"):
+    with pytest.raises(ValueError, match="autoreset_mode"):
         record(env)
 
 

@@ -13,22 +13,22 @@ from typing import Any
 import numpy as np
 
 from shmreplay.errors import SchemaError
-from shmreplay.recording import infos, snapshots, spaces
-from shmreplay.recording.adapters.base import EnvAdapter, Outcome, Start, Wanted
-from shmreplay.recording.adapters.modes import settle_mode
+from shmreplay.recording import infos, spaces
+from shmreplay.recording.autoreset import Adapter, Mode, Reset, Step
 from shmreplay.support import nested
 from shmreplay.support.arrays import to_array
 from shmreplay.support.nested import Path
 
 
-class AgentAdapter(EnvAdapter):
+class PettingZooAdapter(Adapter):
     """Fills in the agents that a step's dicts leave out."""
 
-    def __init__(self, env: Any, wanted: Wanted) -> None:
+    is_batched = False
+
+    def __init__(self, env: Any, fields: dict[str, Any], autoreset: Mode | None) -> None:
         self._agents = spaces.agents_of(env)
-        super().__init__(env, wanted, 1)
-        settle_mode(self._name, "disabled", wanted.autoreset)
-        self._fields = wanted.fields
+        super().__init__(env, fields, 1, "disabled", autoreset)
+        self._fields = fields
         self._no_obs = self._zeros("obs", "next_obs")
         self._no_action = self._zeros("action")
         self._no_reward = np.zeros(spaces.reward_shape(env))
@@ -37,11 +37,11 @@ class AgentAdapter(EnvAdapter):
         self._truncated = np.zeros(len(self._agents), bool)
         self._terminated = self._truncated.copy()
 
-    def after_reset(self, result: Any, chosen: np.ndarray | None) -> Start:
+    def after_reset(self, result: Any, chosen: np.ndarray | None) -> Reset:
         obs = self._obs_of_reset(result)
         self._terminated[:] = self._truncated[:] = False
         self._obs = self._no_obs | _parts_of(obs, obs, self._obs_paths, "obs")
-        return Start(self._obs)
+        return Reset(self._obs)
 
     def before_step(self, action: Any, env_id: Any) -> Any:
         present = self._env.agents
@@ -53,11 +53,12 @@ class AgentAdapter(EnvAdapter):
             )
         return self._no_action | _parts_of(present, action, self._action_paths, "action")
 
-    def after_step(self, result: Any) -> Outcome:
+    def after_step(self, result: Any) -> Step:
         if len(result) != 5:
-            raise self._unknown("step", result, "five dicts by agent")
+            raise self._unknown_convention("step", result, "five dicts by agent")
         obs, reward, terminated, truncated, info = result
         self._obs = self._obs | _parts_of(obs, obs, self._obs_paths, "obs")
+        self._require_finite([*terminated.values(), *truncated.values()])
         for index, agent in enumerate(self._agents):
             if agent in terminated:
                 self._terminated[index] = terminated[agent]
@@ -69,23 +70,20 @@ class AgentAdapter(EnvAdapter):
         ended = None if self._env.agents else np.ones(1, bool)
         flags = self._terminated, self._truncated
         self._playing = [agent for agent in self._agents if agent in terminated]
-        return Outcome(self._obs, self._obs, rewards, *flags, info, ended)
+        return Step(self._obs, self._obs, rewards, *flags, info, ended)
 
-    def info_values(self, outcome: Outcome, path: Path, places: np.ndarray) -> np.ndarray:
+    def info_values(self, step: Step, path: Path, positions: np.ndarray) -> np.ndarray:
         """The env's own entry, or else each agent's along an axis, with zeros for the absent."""
-        if (shared := snapshots.part(outcome.info, path)) is not None:
+        if (shared := spaces.part_at(step.info, path)) is not None:
             return to_array(shared)[None]
         given = {}
         for agent in self._playing:
-            if (value := snapshots.part(outcome.info, (str(agent), *path))) is None:
-                raise infos.missing(outcome.info.get(agent), path)
+            if (value := spaces.part_at(step.info, (str(agent), *path))) is None:
+                raise infos.missing(step.info.get(agent), path)
             given[agent] = to_array(value)
         field = nested.at(self._fields, path)
         zero = np.zeros_like(next(iter(given.values()), np.zeros(field.shape[1:])))
         return np.stack([given.get(agent, zero) for agent in self._agents])[None]
-
-    def lose_track(self, error: BaseException) -> None:
-        """Nothing to forget: each step's dicts tell of all the agents that are there."""
 
     def _zeros(self, *names: str) -> dict[str, Any]:
         declared = [self._fields[name] for name in names if name in self._fields]
@@ -102,4 +100,4 @@ class AgentAdapter(EnvAdapter):
 def _parts_of(agents: Iterable[Any], values: Any, paths: list[Path], label: str) -> dict[str, Any]:
     """These agents' declared parts. PettingZoo allows entries that belong to no agent."""
     names = {str(agent) for agent in agents}
-    return snapshots.declared_parts(values, [path for path in paths if path[0] in names], label)
+    return spaces.declared_parts(values, [path for path in paths if path[0] in names], label)
