@@ -15,8 +15,10 @@ from shmreplay.recording import spaces, wrappers
 from shmreplay.recording.autoreset import Mode
 from shmreplay.recording.conventions import adapter_for
 from shmreplay.recording.rows import RESULT_FIELDS, Request, RowWriter, Transform
+from shmreplay.schema.leaves import is_scaled
 from shmreplay.schema.values import OMITTED
 from shmreplay.support import checks, nested
+from shmreplay.support.arrays import to_array
 
 _FILLED_IN = {"obs", "action", *RESULT_FIELDS}
 
@@ -97,6 +99,8 @@ class Recorder:
         self._has_transform = transform is not None
         self._env_has_send = _has_send(env)
         self._stores_action = "action" in fields
+        # Stable-Baselines3's SAC and TD3 learn from actions that are scaled to [-1, 1].
+        self._bounds = spaces.action_bounds(env) if is_scaled(fields.get("action")) else None
         self._extra = fields.keys() - {*_FILLED_IN, *from_info}
         self._blanks = {
             name: nested.map_leaves(lambda _: OMITTED, fields[name])
@@ -271,7 +275,7 @@ class Recorder:
         action = self._adapter.before_step(action, env_id)
         values = spaces.snapshot(extra_fields) if extra_fields else {}
         if self._stores_action:
-            values["action"] = action
+            values["action"] = action if self._bounds is None else _scaled(action, *self._bounds)
         if priority is not None:
             priority = spaces.snapshot(priority)
         if (env_ids := self._adapter.action_env_ids) is not None:
@@ -342,6 +346,16 @@ def _copy_action(action: Any) -> Any:
     if type(action) is dict:
         return {key: _copy_action(part) for key, part in action.items()}
     return action.clone() if hasattr(action, "clone") else copy.deepcopy(action)
+
+
+def _scaled(action: Any, middle: np.ndarray, half: np.ndarray) -> np.ndarray:
+    array = to_array(action)
+    if array.size % middle.size:
+        raise SchemaError(
+            f"field 'action' expects shape {middle.shape} for each env, got {array.shape}. The env "
+            "was not stepped."
+        )
+    return ((array.reshape(-1, *middle.shape) - middle) / half).reshape(array.shape)
 
 
 def _info_names(info: Any, others: list[str]) -> tuple[str, ...]:

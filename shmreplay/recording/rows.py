@@ -297,7 +297,7 @@ class Shapes:
         return list(zip(leaves, parts, strict=True))
 
     def with_env_axis(self, given: Mapping[str, Any], count: int) -> dict[str, Any]:
-        row = {}
+        row: dict[str, Any] = {}
         for name, value in given.items():
             field = self._fields[name]
             if type(field) is dict:

@@ -192,6 +192,22 @@ def _first_of(space: Any, count: int | None) -> Any:
     return space
 
 
+def action_bounds(env: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The middle of one env's bounded action space, and half its width."""
+    for layer in wrappers.layers(env):
+        space, kinds = spaces_of(layer)[1], classes_from(layer, *GYMS)
+        if "Box" in classes_from(space, *GYMS) and np.isfinite([space.low, space.high]).all():
+            half = space.high / 2 - space.low / 2
+            return space.low + half, np.where(half > 0, half, 1)
+        # `ClipAction` hides the bounds within it. Under another wrapper they bound other values.
+        if kinds & {"ActionWrapper", "VectorActionWrapper"} and "ClipAction" not in kinds:
+            break
+    raise SchemaError(
+        "this buffer holds actions scaled to [-1, 1], but the env has no bounds for its actions. "
+        "Wrap it in one whose action_space is a bounded Box."
+    )
+
+
 def reward_shape(env: Any) -> tuple[int, ...]:
     """The shape of one reward of one agent, which is `()` unless there are several objectives."""
     for layer in wrappers.layers(env):

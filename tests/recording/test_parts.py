@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from stable_baselines3 import SAC
 from support.scripted_envs import Costly, Counter
 
 import shmreplay as sr
+from shmreplay.integrations.sb3 import SharedReplayBuffer
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
 
@@ -115,3 +117,27 @@ def test_env_id_is_a_field_like_any_other_where_the_env_takes_none(make_buffer):
         recorder.step(0, env_id=7)
     with pytest.raises(TypeError, match=r"no send and recv; call step\(\)"):
         recorder.send(0)
+
+
+@pytest.mark.parametrize("wrapper", [None, "ClipAction", "TransformAction"])
+def test_a_buffer_of_scaled_actions_gets_them_by_the_bounds_of_one_env(make_buffer, wrapper):
+    class Pushed(Counter):
+        action_space = spaces.Box(np.float32([0, -4]), np.float32([10, 0]))
+
+        def step(self, action):
+            return super().step(action[0])
+
+    learner = SAC("MlpPolicy", Pushed(9), buffer_size=8, replay_buffer_class=SharedReplayBuffer)
+    buffer, env = learner.replay_buffer.buffer, SyncVectorEnv([partial(Pushed, 9)] * 2)
+    if wrapper == "TransformAction":
+        unbounded = spaces.Box(-np.inf, np.inf, (2,))
+        with pytest.raises(sr.SchemaError, match="no bounds"):
+            sr.Recorder(buffer, gym.wrappers.TransformAction(Pushed(9), np.tanh, unbounded))
+        return
+    recorder = sr.Recorder(buffer, gym.wrappers.vector.ClipAction(env) if wrapper else env)
+    recorder.reset()
+
+    reward = recorder.step(np.float32([[10, -1], [2.5, -4]]))[1]
+
+    assert reward.tolist() == [10, 2.5]
+    assert buffer.latest()["action"].tolist() == [[1, 0.5], [-0.5, -1]]
