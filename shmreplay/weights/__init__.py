@@ -1,5 +1,5 @@
 """A network's weights in shared memory."""
 
-from shmreplay.weights.shared import SharedWeights, _attach
+from shmreplay.weights.shared import SharedWeights
 
-__all__ = ["SharedWeights", "_attach"]  # Stored pickles look for these here.
+__all__ = ["SharedWeights"]

@@ -1,17 +1,26 @@
 """`SharedWeights`: a network's weights in shared memory, from one publisher to many pullers."""
 
+import contextlib
+import copy
 import os
+import threading
 import weakref
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 from shmreplay.errors import ClosedError
+from shmreplay.memory import header, names
 from shmreplay.memory.block import Block
 from shmreplay.memory.names import Directory, resolve
-from shmreplay.support import checks
-from shmreplay.support.turns import Turns
-from shmreplay.weights import slots
-from shmreplay.weights.exchange import KIND, Exchange
+from shmreplay.support import checks, pickles
+from shmreplay.weights import slots, targets
+from shmreplay.weights.copying import Version
 from shmreplay.weights.layout import WeightLayout, Weights
+
+KIND = "weights"
+_PUBLISHER_LOCK = names.FIRST_FREE_LOCK
 
 
 class SharedWeights:
@@ -42,14 +51,15 @@ class SharedWeights:
         True 2 [5. 5.]
     """
 
-    _state: "_ProcessState | None"
+    _block: "WeightBlock | None"
+    _version = 0
     _at_collection: weakref.finalize | None = None
 
     def __init__(
         self, source: Weights, *, name: str | None = None, directory: Directory = None
     ) -> None:
         def publish_first(block: Block) -> None:
-            Exchange(block).publish(source)
+            WeightBlock(block).publish(source)
 
         layout = WeightLayout.of(source)
         settings, nbytes = layout.to_json(), slots.body_bytes(layout.nbytes)
@@ -109,15 +119,15 @@ class SharedWeights:
                 handler that interrupted `publish`.
             ClosedError: The handle is closed.
         """
-        state = self._live_state()
-        if state.follows:
-            state.follow_name()
-        self._version = state.publishing.take(state.exchange.publish, _refuse_nested_call, source)
+        block = self._current_block()
+        with self._one_at_a_time("publish"):
+            self._version = block.publish(source)
 
     def pull(self, target: Weights) -> bool:
-        """Copy the newest whole version into `target`, if it is new to this handle.
+        """Copy the newest whole version into `target`, unless this handle has put it there.
 
-        Otherwise it copies nothing, and is cheap enough to call at every step.
+        In that case it copies nothing, and is cheap enough to call at every step. Changes that you
+        have made to the target's values then stay until the next version.
 
         Args:
             target: A module, or a dict of writable arrays or tensors, with the keys and shapes
@@ -131,23 +141,24 @@ class SharedWeights:
             RuntimeError: The caller is a signal handler that interrupted `pull`.
             ClosedError: The handle is closed.
         """
-        state = self._live_state()
-        if state.follows:
-            state.follow_name()
-        if state.exchange.has_nothing_for(target):
+        block = self._current_block()
+        if block.is_pulled_into(target):
             return False
-        return state.pulling.take(state.exchange.pull, _refuse_nested_call, target, self._note)
+        with self._one_at_a_time("pull"):
+            if (version := block.pull(target)) is not None:
+                self._version = version
+        return version is not None
 
     def close(self) -> None:
         """Let go of the handle. Closing the creating one also removes the name.
 
         Other handles keep working. Closing twice does no harm.
         """
-        if state := self._state:
-            state.exchange.block.release_name()
+        if block := self._block:
+            block.memory.release_name()
         if self._at_collection:
             self._at_collection.detach()
-        self._state = None
+        self._block = None
 
     def __enter__(self) -> "SharedWeights":
         return self
@@ -156,41 +167,121 @@ class SharedWeights:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self._name, self._live_state().exchange.block.directory, self._named)
+        refusal = (
+            "SharedWeights can be pickled only on their way to another process, since a pickle "
+            "holds none of their values. For a file, save the module or dict itself. For Ray, "
+            "joblib and the like, send weights.name and call SharedWeights.attach(name)."
+        )
+        directory = self._open_block().memory.directory
+        return pickles.as_handle(refusal, _attach, self._name, directory, self._named)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SharedWeights":
+        return copy.copy(self)
 
     def __repr__(self) -> str:
         return f"<SharedWeights {self._name!r} at version {self._version}>"
 
-    def _open(self, block: Block, named: bool, follows: bool) -> "SharedWeights":
-        self._name, self._named, self._version = block.name, named, 0
-        self._state = _ProcessState(block, follows)
+    def _open(self, memory: Block, named: bool, follows: bool) -> "SharedWeights":
+        self._name, self._named, self._follows = memory.name, named, follows
+        self._locks = {"publish": threading.RLock(), "pull": threading.RLock()}
+        self._running: set[str] = set()
+        self._block = WeightBlock(memory)
+        self._pid = os.getpid()
         return self
 
-    def _note(self, version: int) -> None:
-        self._version = version
-
-    def _live_state(self) -> "_ProcessState":
-        state = self._state
-        if state is None:
+    def _open_block(self) -> "WeightBlock":
+        if (block := self._block) is None:
             raise ClosedError("these SharedWeights are closed; use them before close()")
-        if state.pid != os.getpid():  # A forked child has pulled nothing yet, and holds no lock.
-            state = self._state = _ProcessState(state.exchange.block, follows=self._named)
-        return state
+        return block
+
+    def _current_block(self) -> "WeightBlock":
+        block = self._open_block()
+        if self._pid != os.getpid():  # A forked child has pulled nothing yet, and holds no lock.
+            block = self._open(block.memory, self._named, follows=self._named)._open_block()
+        if self._follows and (successor := block.successor()):
+            block = self._block = successor
+        return block
+
+    @contextlib.contextmanager
+    def _one_at_a_time(self, call: str) -> Iterator[None]:
+        """Other threads wait. A signal handler cannot, and would tear the version being copied."""
+        with self._locks[call]:
+            if call in self._running:
+                raise RuntimeError(
+                    f"a signal handler called {call}() of these SharedWeights while the same call "
+                    "was in progress. Set a flag in the handler, and make the call from your loop."
+                )
+            try:
+                self._running.add(call)
+                yield
+            finally:
+                self._running.discard(call)
 
 
-class _ProcessState:
-    """What a handle has in one process."""
+class WeightBlock:
+    """One handle's use of one block. One thread at a time may publish, and one may pull."""
 
-    def __init__(self, block: Block, follows: bool) -> None:
-        self.pid = os.getpid()
-        self.exchange = Exchange(block)
-        self.publishing = Turns()
-        self.pulling = Turns()
-        self.follows = follows
+    def __init__(self, memory: Block) -> None:
+        try:
+            layout = WeightLayout.from_json(memory.header.settings)
+        except (KeyError, TypeError, ValueError):
+            raise header.damaged(memory.path, "its list of arrays cannot be parsed") from None
+        if slots.body_bytes(layout.nbytes) != len(memory.body):
+            raise header.damaged(memory.path, "its size does not match its list of arrays")
+        self.memory = memory
+        self._layout = layout
+        self._slots = slots.Slots(memory.body)
+        self._versions = [Version(layout, slot) for slot in self._slots.memory]
+        # A version is copied here first, so that a target never sees a torn one.
+        self._private = Version(layout, np.empty(layout.nbytes, np.uint8))
+        # Its serial and number. Targets are noted as holding this very tuple.
+        self._pulled: tuple[int, int] | None = None
 
-    def follow_name(self) -> None:
-        if successor := self.exchange.successor():
-            self.exchange = successor
+    def publish(self, source: Weights) -> int:
+        """Return the new version's number."""
+        values, locks = self._layout.values_of(source, writable=False), self.memory.locks
+        try:
+            if not locks.try_lock(_PUBLISHER_LOCK):
+                raise RuntimeError(
+                    "another handle is in the middle of publishing these weights. "
+                    "Publish from one process only, such as rank 0."
+                )
+            return self._slots.publish(lambda slot: self._versions[slot].read_from(values))
+        finally:
+            locks.unlock(_PUBLISHER_LOCK)
+
+    def is_pulled_into(self, target: Weights) -> bool:
+        """Whether the target holds the newest version. Any thread may ask."""
+        pulled = self._newest_if_pulled()
+        return pulled is not None and targets.holds(target, pulled, len(self._layout.entries))
+
+    def pull(self, target: Weights) -> int | None:
+        """Return the number of the version that was copied, if one was."""
+        if self.is_pulled_into(target):  # By the thread whose turn it was.
+            return None
+        values = self._layout.values_of(target, writable=True)
+        if (pulled := self._newest_if_pulled()) is None:
+            self._pulled = None
+            self._pulled = pulled = self._slots.copy_newest(self._private.memory)
+        targets.note(target, None)  # If Ctrl-C cuts the copy short, the next pull makes it again.
+        self._private.write_to(values)
+        targets.note(target, pulled)
+        return pulled[1]
+
+    def successor(self) -> "WeightBlock | None":
+        """The block that has this one's name now, as after a learner's restart."""
+        memory = self.memory
+        try:
+            if os.path.samestat(os.lstat(memory.path), memory.file):
+                return None
+            return WeightBlock(Block.attach(KIND, memory.name, memory.directory))
+        except FileNotFoundError:
+            return None
+
+    def _newest_if_pulled(self) -> tuple[int, int] | None:
+        pulled, serial = self._pulled, self._slots.newest_serial()
+        is_newest = pulled and (serial == pulled[0] or self._slots.version_of(serial) == pulled[1])
+        return pulled if is_newest else None
 
 
 def _attach(name: str, directory: Directory = None, named: bool = False) -> SharedWeights:
@@ -208,10 +299,3 @@ def _find(name: str, directory: Directory, timeout: float | None) -> Block:
             "running and have them open; attach(timeout=) waits for that. A pickle holds only "
             "their name, so to keep the values, save the module or dict itself."
         ) from None
-
-
-def _refuse_nested_call() -> NoReturn:
-    raise RuntimeError(
-        "a signal handler called publish() or pull() of these SharedWeights while the same call "
-        "was in progress. Set a flag in the handler, and make the call from your loop."
-    )

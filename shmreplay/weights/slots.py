@@ -23,7 +23,7 @@ SLOTS = 3
 NEWEST = 0
 SPARED = 1  # A serial whose slot is not rewritten while it stands here, or 0.
 WANTED = 2  # For how many nanoseconds a puller would like one spared, or 0.
-VERSIONS = 3  # Each slot's version number. Release 0.1 leaves 0: its serials are those numbers.
+VERSIONS = 3  # Each slot's version number.
 
 _MARGIN = 4  # A puller asks for this many times as long as its copy took.
 _FIRST_LIMIT = 50_000_000  # Nanoseconds. A copy that took longer may just have been paused.
@@ -45,7 +45,7 @@ class Slots:
 
     def version_of(self, serial: int) -> int:
         """Counted from 1. It is a later one's if the slot has been rewritten."""
-        return load_word.run(self._words, VERSIONS + serial % SLOTS) or serial
+        return load_word.run(self._words, VERSIONS + serial % SLOTS)
 
     def publish(self, fill: Callable[[int], None]) -> int:
         """Have `fill(slot)` write the next version, and return its number. One caller at a time."""

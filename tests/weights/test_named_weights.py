@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 from support.processes import PATIENCE, Child, shared_array, wait_until
@@ -31,7 +32,7 @@ def test_weights_in_a_directory_are_found_by_attach_and_by_their_pickle(tmp_path
         with pytest.raises(FileNotFoundError, match=unique_name):
             sr.SharedWeights.attach(unique_name)
         attached = sr.SharedWeights.attach(unique_name, directory=tmp_path)
-        for other in (attached, pickle.loads(pickle.dumps(weights))):
+        for other in (attached, pickle.loads(ForkingPickler.dumps(weights))):
             with other:
                 target = arrays(0)
                 assert other.pull(target) and version_in(target) == 1

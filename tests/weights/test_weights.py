@@ -1,6 +1,8 @@
 import copy
 import gc
+import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -31,8 +33,8 @@ def test_pull_copies_the_newest_version_once():
         source["a"][:] = 9
         assert weights.pull(target) is True and version_in(target) == 1
 
-        target = arrays(0)
-        assert weights.pull(target) is False and version_in(target) == 0
+        target["a"][:] = 0
+        assert weights.pull(target) is False and not target["a"].any()
 
         for value in range(2, 9):
             weights.publish(arrays(value))
@@ -118,18 +120,26 @@ def test_it_pickles_as_its_name_and_each_handle_pulls_for_itself():
     target = arrays(0, 10**5)
     with sr.SharedWeights(arrays(1, 10**5)) as weights:
         weights.pull(target)
-        pickled = pickle.dumps(weights)
-        assert len(pickled) < 200
+        pickled = ForkingPickler.dumps(weights)
+        assert len(pickled) < 300
 
         with pickle.loads(pickled) as other:
             assert other.pull(target) and not other.pull(target)
         assert pickle.loads(pickled).pull(target)  # Closing the other handle removed nothing.
 
 
+def test_a_file_that_could_not_be_loaded_later_is_refused():
+    with sr.SharedWeights(arrays(1)) as weights:
+        with pytest.raises(TypeError, match=r"save the module or dict itself.*attach"):
+            torch.save({"weights": weights}, io.BytesIO())
+
+        assert copy.deepcopy(weights).pull(arrays(0))
+
+
 @pytest.mark.parametrize("let_go", ["close", "collect"])
 def test_letting_go_of_the_creator_removes_the_name_while_other_handles_work(let_go):
     weights, target = sr.SharedWeights(arrays(1)), arrays(0)
-    pickled = pickle.dumps(weights)
+    pickled = ForkingPickler.dumps(weights)
     other = pickle.loads(pickled)
 
     if let_go == "close":
@@ -148,7 +158,7 @@ def test_closed_weights_refuse_every_call():
         pass
     weights.close()
 
-    for call in (weights.publish, weights.pull, lambda _: pickle.dumps(weights)):
+    for call in (weights.publish, weights.pull, lambda _: ForkingPickler.dumps(weights)):
         with pytest.raises(sr.ClosedError):
             call(arrays(0))
 

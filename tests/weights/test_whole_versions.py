@@ -1,6 +1,5 @@
 """A puller gets whole versions: at the protocol's boundaries, under reordering, and in a race."""
 
-import copy
 import os
 import signal
 import time
@@ -193,7 +192,7 @@ def test_a_version_that_is_announced_twice_is_pulled_once(monkeypatch):
 
     target = arrays(0)
     with sr.SharedWeights(arrays(1)) as weights:
-        words = weights._state.exchange._slots._words
+        words = weights._block._slots._words
         words[slots.WANTED] = 10**12
         for value in (2, 3):
             weights.publish(arrays(value))
@@ -203,18 +202,6 @@ def test_a_version_that_is_announced_twice_is_pulled_once(monkeypatch):
             weights.publish(arrays(4))
 
         assert words[slots.NEWEST] == 6 and not weights.pull(target) and weights.version == 3
-
-
-def test_weights_that_the_first_release_published_are_pulled_and_continued():
-    target = arrays(0)
-    with sr.SharedWeights(arrays(1)) as weights:
-        weights.publish(arrays(2))
-        weights._state.exchange._slots._words[1:] = 0  # It wrote only the first word.
-        other = copy.copy(weights)
-
-        assert other.pull(target) and version_in(target) == other.version == 2
-        other.publish(arrays(3))
-        assert other.version == 3
 
 
 def test_pulls_are_whole_while_a_publisher_runs_flat_out():
