@@ -1,1 +1,1 @@
-"""Named blocks of shared memory: their files, locks and header. Only this package needs Linux."""
+"""Named blocks of shared memory: their files, locks and header, and all that needs Linux."""

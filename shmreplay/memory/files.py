@@ -1,26 +1,87 @@
-"""Files that get their name last, so that nobody sees one half made and a kill leaves none."""
+"""Open files, their locks, and files that get their name last."""
 
 import contextlib
 import errno
 import glob
+import io
 import os
 import secrets
+import weakref
 from collections.abc import Iterator
 
-from shmreplay.memory.locks import LockFile
-from shmreplay.memory.system import OpenFile, libc, open_file
+from shmreplay.memory import linux
+from shmreplay.support import forks
 
 _DRAFT = ".shmreplay-{}.part"
 _DRAFT_LOCK = 2**40  # Held by the maker of a draft. No block uses this number.
-_START_WRITING = 2
-_NO_REPLACE = 1
+
+
+class OpenFile(io.FileIO):
+    """Closed by `close`, by `with`, or else silently when nobody refers to it."""
+
+    __del__ = io.FileIO.close
+
+
+def open_file(path: str, flags: int, mode: int = 0o600) -> OpenFile:
+    access = "r+" if flags & os.O_RDWR else "r"
+    return OpenFile(path, access, opener=lambda path, _: os.open(path, flags, mode))
+
+
+def reopen(file: OpenFile, flags: int = 0) -> OpenFile:
+    """A new description of the same file, even if that has lost its name."""
+    return open_file(linux.path_to(file.fileno()), os.O_RDWR | flags)
+
+
+class LockFile:
+    """Numbered locks on one file, all released when this object is closed or collected.
+
+    They are proof of life: they go when their process dies, whatever its pid. Nobody ever blocks
+    on one. A lock belongs to an open file description, which a forked child or a mapping would keep
+    alive. So this has one of its own that is never mapped, and a forked child swaps it for another.
+    """
+
+    def __init__(self, file: OpenFile) -> None:
+        with forks.held_off:
+            self.file = reopen(file)
+            _lock_files.add(self)
+
+    def __enter__(self) -> "LockFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with forks.held_off:
+            _lock_files.discard(self)
+            self.file.close()
+
+    def try_lock(self, number: int) -> bool:
+        return linux.try_lock(self.file.fileno(), number)
+
+    def unlock(self, number: int) -> None:
+        linux.unlock(self.file.fileno(), number)
+
+    def held_by_another(self, number: int) -> bool:
+        return linux.is_locked_by_another(self.file.fileno(), number)
+
+
+def _drop_inherited_locks() -> None:
+    for locks in list(_lock_files):
+        with reopen(locks.file) as fresh:
+            os.dup2(fresh.fileno(), locks.file.fileno(), inheritable=False)
+
+
+_lock_files: "weakref.WeakSet[LockFile]" = weakref.WeakSet()
+forks.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 @contextlib.contextmanager
 def unnamed(folder: str, mode: int) -> Iterator[OpenFile]:
+    """A file that nobody sees half made and a kill does not leave, until `link` or `replace`."""
     with contextlib.ExitStack() as cleanup:
         try:
-            file = cleanup.enter_context(open_file(folder, os.O_TMPFILE | os.O_RDWR, mode))
+            file = cleanup.enter_context(open_file(folder, linux.unnamed_flag() | os.O_RDWR, mode))
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
                 raise
@@ -58,16 +119,14 @@ def remove_drafts(folder: str) -> list[str]:
 def link(file: OpenFile, path: str) -> None:
     """Give a file the absolute `path`, or raise `FileExistsError`."""
     # gVisor keeps the locks of a file's hard links apart, so a draft is renamed where that works.
-    draft, target = _draft_of(file), os.fsencode(path)
-    if draft and not libc().renameat2(0, os.fsencode(draft), 0, target, _NO_REPLACE):
-        return
-    # Any dir_fd makes this linkat(), which can follow the link.
-    os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+    draft = _draft_of(file)
+    if not (draft and linux.rename_if_free(draft, path)):
+        linux.link(file.fileno(), path)
 
 
 def start_writing(file: OpenFile) -> None:
     """Have the disk begin on what is written so far, without waiting for it."""
-    libc().sync_file_range(file.fileno(), 0, 0, _START_WRITING)
+    linux.start_writing(file.fileno())
 
 
 def replace(file: OpenFile, path: str, keep_as: str | None = None) -> None:
@@ -92,13 +151,14 @@ def replace(file: OpenFile, path: str, keep_as: str | None = None) -> None:
     except BaseException:
         _remove(draft)
         raise
-    with contextlib.suppress(OSError), open_file(folder, os.O_RDONLY) as directory:
-        os.fsync(directory.fileno())  # Not every file system can.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        cleanup.callback(os.close, directory := os.open(folder, os.O_RDONLY))
+        os.fsync(directory)  # Not every file system can.
 
 
 def _draft_of(file: OpenFile) -> str | None:
     has_name = os.fstat(file.fileno()).st_nlink
-    return os.readlink(f"/proc/self/fd/{file.fileno()}") if has_name else None
+    return os.readlink(linux.path_to(file.fileno())) if has_name else None
 
 
 def _draft_name(folder: str) -> str:

@@ -8,19 +8,22 @@ import errno
 import os
 import secrets
 import stat
+import time
 
 from shmreplay.errors import FormatError
 from shmreplay.memory import files, header
-from shmreplay.memory.locks import LockFile
-from shmreplay.memory.system import OpenFile, open_file, require_linux
+from shmreplay.memory.files import LockFile, OpenFile, open_file
+from shmreplay.memory.linux import SHARED_MEMORY, require_linux
+from shmreplay.support.text import printable
 
-SHARED_MEMORY = "/dev/shm"
 PREFIX = "shmreplay."
 MAX_NAME_BYTES = 200
 
 CREATOR_LOCK = 0
 REMOVAL_LOCK = 1
 FIRST_FREE_LOCK = 2
+
+_DYING_SECONDS = 3.0
 
 Directory = str | os.PathLike[str] | None
 
@@ -55,19 +58,20 @@ def list_names(directory: Directory) -> list[str]:
 def open_own(path: str) -> OpenFile:
     """Open a block's file, unless somebody else could have put it there or could change it."""
     remedy = "Remove it or choose another name."
+    shown = printable(path)
     try:
         file = open_file(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         if error.errno in (errno.ELOOP, errno.EISDIR, errno.ENXIO):
-            raise PermissionError(f"{path} is a symlink or not a regular file. {remedy}") from None
+            raise PermissionError(f"{shown} is a symlink or not a regular file. {remedy}") from None
         raise
     status = os.fstat(file.fileno())
     if not stat.S_ISREG(status.st_mode):
-        problem = f"{path} is not a regular file. {remedy}"
+        problem = f"{shown} is not a regular file. {remedy}"
     elif status.st_uid != os.geteuid():
-        problem = f"{path} belongs to another user, uid {status.st_uid}. {remedy}"
+        problem = f"{shown} belongs to another user, uid {status.st_uid}. {remedy}"
     elif status.st_mode & 0o022:
-        problem = f"other users can write to {path}. Give it mode 0600."
+        problem = f"other users can write to {shown}. Give it mode 0600."
     else:
         return file
     file.close()
@@ -89,11 +93,15 @@ def unlink_if_same(path: str, file: os.stat_result) -> bool:
 
 def unlink_if_token(path: str, file: os.stat_result, token: str) -> None:
     """The same for a file that may be long gone, so that another may have its inode."""
-    with contextlib.suppress(FileNotFoundError, FormatError):
-        if os.path.samestat(os.lstat(path), file):
-            with open_file(path, os.O_RDONLY | os.O_NONBLOCK) as found:
-                if header.read(found, path).token == token:
-                    unlink_if_same(path, file)
+    if token_at(path) == token:
+        unlink_if_same(path, file)
+
+
+def token_at(path: str) -> str | None:
+    """That of the block which has this name now, if there is one that can be read."""
+    with contextlib.suppress(OSError, FormatError), open_own(path) as file:
+        return header.read(file, path).token
+    return None
 
 
 def remove_if_dead(path: str) -> bool:
@@ -103,6 +111,18 @@ def remove_if_dead(path: str) -> bool:
         if is_dead(header.read(file, path), locks) and locks.try_lock(REMOVAL_LOCK):
             return unlink_if_same(path, os.fstat(file.fileno()))
     return False
+
+
+def remove_left_behind(paths: list[str]) -> None:
+    """The watcher's call. A dying process may wake it a moment before it lets go of its locks."""
+
+    def are_gone() -> bool:
+        paths[:] = [path for path in paths if os.path.lexists(path) and not remove_if_dead(path)]
+        return not paths
+
+    deadline = time.monotonic() + _DYING_SECONDS
+    while not are_gone() and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def remove_dead(directory: Directory) -> list[str]:

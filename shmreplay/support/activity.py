@@ -1,4 +1,7 @@
-"""What writes and draws share with `Collectors`: signs of life, and whether all have ended."""
+"""What buffers and `Collectors` know of each other, although the buffers lie in a lower layer."""
+
+import sys
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,9 +14,20 @@ WORD_COUNT = 2
 # By these a supervisor tells a stuck collector from a busy one.
 words = np.zeros(WORD_COUNT, np.int64)
 
-# For each open `Collectors` of this process whose collectors have all ended: whether SIGTERM came.
-ended: dict[object, bool] = {}
-register_at_fork(after_in_child=ended.clear)
+is_loading_target = False  # In a spawned collector.
+
+
+@dataclass(eq=False)
+class Run:
+    """One open `with Collectors(...)` block."""
+
+    began: int  # As `time.monotonic_ns` counts.
+    has_ended: bool = False  # No collector is left, or will be restarted.
+    terminated: bool = False  # This process has had SIGTERM.
+
+
+runs: set[Run] = set()
+register_at_fork(after_in_child=runs.clear)
 
 
 def share(memory: np.ndarray) -> None:
@@ -24,3 +38,11 @@ def share(memory: np.ndarray) -> None:
 
 def beat() -> None:
     words[BEATS] += 1
+
+
+def is_repeating_imports() -> bool:
+    """Whether this is a spawned process that is still importing what its parent had imported."""
+    libraries = filter(None, map(sys.modules.get, ("multiprocessing", "multiprocess")))
+    return is_loading_target or any(
+        getattr(library.current_process(), "_inheriting", False) for library in libraries
+    )
