@@ -1,13 +1,22 @@
-"""`Collectors`: processes that live for a `with` block, and whose failure ends it."""
+"""`Collectors`: processes that live for a `with` block, and whose failure ends it.
 
+`supervisor` runs the processes, `child` is what runs in each, and `signals` interrupts the block.
+"""
+
+import contextlib
+import os
 import sys
+import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 
-from shmreplay.memory.system import require_linux
-from shmreplay.support import checks, warning
+from shmreplay.errors import CollectorError
+from shmreplay.memory.linux import require_linux
+from shmreplay.store.handle import warm_up_writing
+from shmreplay.support import activity, checks, interrupts, waiting, warning
 
 MAX_COUNT = 4096
 _USE_WITH = "Collectors run only in a `with` block: write `with sr.Collectors(...) as collectors:`"
@@ -18,7 +27,7 @@ class Collectors:
 
     A collector that is killed or stalls is restarted, with a warning. If one raises an exception
     or has no restart left, the block ends with `CollectorError`. Leaving the block raises
-    `SystemExit` in the collectors, so that their `finally` clauses run, and ends every process
+    `SystemExit` in the collectors, so that their `finally` clauses run, and ends the processes
     that they started.
 
     Once this process has had SIGTERM, no collector is restarted. Unless the program has its own
@@ -27,8 +36,9 @@ class Collectors:
     Args:
         target: A function or lambda, whose first parameter is a `Collector`.
         count: The number of processes, from 1 to 4,096.
-        args: The target's other arguments. Buffers, `SharedWeights` and the queues, events and
-            values of `multiprocessing` are shared. Others are copied at each start and restart.
+        args: The target's other arguments. Buffers, `SharedWeights`, tensors in shared memory, and
+            the queues, events and values of `multiprocessing` are shared. Others are copied at
+            each start and restart.
         restarts: How often each collector may be restarted.
         start_method: As in `multiprocessing`. Except with `"fork"`, each collector imports the
             main script, so the block must be under `if __name__ == "__main__":`.
@@ -69,7 +79,7 @@ class Collectors:
         require_linux()
         # Only now, since they need Linux and bring dill, which changes `pickle` for everyone.
         from shmreplay.collectors.job import Job
-        from shmreplay.collectors.run import Run
+        from shmreplay.collectors.signals import Block
         from shmreplay.collectors.supervisor import Options, Supervisor
 
         checks.choice("start_method", start_method, "spawn", "forkserver", "fork")
@@ -84,8 +94,11 @@ class Collectors:
             stall_timeout,
             _place_of_caller(),
         )
-        self._supervisor = Supervisor(Job(target, args), options)
-        self._run = Run(self._supervisor)
+        self._supervisor = supervisor = Supervisor(Job(target, args), options)
+        self._block = Block(lambda: supervisor.failure)
+        self._cleanup = contextlib.ExitStack()
+        self._owner: int | None = None  # The process that entered the block.
+        self._has_left = False
         self._place = options.place
 
     @property
@@ -100,7 +113,7 @@ class Collectors:
             One dict for each `collector.report(...)`, oldest first. One that cannot be unpickled
             here is left out, with a warning.
         """
-        if self._run.owner is None:
+        if self._owner is None:
             warning.warn(f"there are no reports before the start. {_USE_WITH}", RuntimeWarning)
         return self._supervisor.inbox.reports()
 
@@ -131,20 +144,62 @@ class Collectors:
             RuntimeError: The `with` block has not begun.
         """
         self._require_start()
-        self._run.join(checks.seconds("timeout", timeout))
+        timeout = checks.seconds("timeout", timeout)
+
+        def running() -> list[int]:
+            return [worker.index for worker in self._supervisor.workers if not worker.given_up]
+
+        def finished() -> bool:
+            self._block.raise_failure()
+            return self._has_left or not running()
+
+        try:
+            if not waiting.poll(finished, timeout):
+                raise TimeoutError(f"collectors {running()} are still running after {timeout} s")
+        except CollectorError:
+            self._block.failure_was_seen = self._supervisor.failure is not None
+            raise
 
     def __enter__(self) -> "Collectors":
-        if self._run.owner is not None:
+        if self._owner is not None:
             raise RuntimeError("these Collectors have already been started; make new ones")
-        self._run.enter()
+        self._owner = os.getpid()
+        warm_up_writing()
+        try:
+            with interrupts.deferred():
+                self._start()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._run.leave(error)
+        with interrupts.deferred():
+            if self._owner != os.getpid():
+                return
+            self._has_left = True
+            try:
+                self._cleanup.close()
+            finally:
+                exit_is_due = self._block.close()
+            # Native code turns an exception from a signal handler into a SystemError.
+            cause = error.__cause__ if isinstance(error, SystemError) else error
+            if isinstance(cause, SystemExit):
+                if cause is not error:
+                    raise SystemExit(cause.code)
+            elif exit_is_due:
+                if isinstance(error, Exception):  # Python shows nothing of a SystemExit's context.
+                    traceback.print_exception(error)
+                self._block.raise_exit()
+            elif error is None:
+                if not self._block.failure_was_seen:
+                    self._block.raise_failure()
+            elif cause is not error and isinstance(cause, CollectorError):
+                self._block.raise_failure()
 
     def __del__(self) -> None:
         # Dropped in the very statement that made it, as if that alone started the processes.
-        if self._place and self._run.owner is None and self._place == _place_of_caller():
+        if self._place and self._owner is None and self._place == _place_of_caller():
             warning.warn(f"no collector was started. {_USE_WITH}", RuntimeWarning)
 
     if not TYPE_CHECKING:  # Which would then accept any attribute.
@@ -154,8 +209,26 @@ class Collectors:
             hint = f". {_USE_WITH}" if is_verb else ""
             raise AttributeError(f"'Collectors' object has no attribute {name!r}{hint}")
 
+    def _start(self) -> None:
+        from multiprocess.util import Finalize
+
+        supervisor, block, run = self._supervisor, self._block, activity.Run(time.monotonic_ns())
+
+        def tick() -> None:
+            run.terminated = supervisor.terminated
+            run.has_ended = all(worker.given_up for worker in supervisor.workers)
+            block.nudge()
+
+        block.open()
+        self._cleanup.enter_context(waiting.alarm(block.end_wait))
+        self._cleanup.callback(activity.runs.discard, run)
+        activity.runs.add(run)
+        # This also runs at interpreter exit, which would otherwise wait for the collectors.
+        self._cleanup.callback(Finalize(None, supervisor.stop, exitpriority=0))
+        supervisor.start(tick)
+
     def _require_start(self) -> None:
-        if self._run.owner is None:
+        if self._owner is None:
             raise RuntimeError(f"the collectors have not started. {_USE_WITH}")
 
 

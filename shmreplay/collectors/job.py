@@ -1,21 +1,30 @@
 """A collector's function and arguments, and how they reach its process."""
 
+import ast
 import contextlib
 import inspect
+import io
+import multiprocessing.context
+import multiprocessing.reduction
+import os
+import pickle
 import queue
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
-from shmreplay.buffer import ReplayBuffer
-from shmreplay.collectors import pickling
-from shmreplay.collectors.collector import Collector
-from shmreplay.collectors.memory_file import MemoryFile
-from shmreplay.weights import SharedWeights
+import cloudpickle
+import multiprocess.context
+import multiprocess.reduction
+
+from shmreplay.collectors.reports import Collector, SharedFile
+from shmreplay.support import activity
 
 _FOR_THREADS = (threading.Event, queue.Queue, queue.SimpleQueue)
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 class Job:
@@ -25,18 +34,25 @@ class Job:
         _check_call(target, args)
         self._target = target
         self._args = tuple(args)
-        self._parcel: MemoryFile | None = None
-        self._by_name: dict[str, bool] = {}
+        self._file: SharedFile | None = None
+        self._imported = _defined_by_import()
 
     def run(self, collector: Collector) -> None:
         self._target(collector, *self._args)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        pickled = io.BytesIO()
+        # The standard library's queues and locks pickle only while it thinks that it spawns.
+        multiprocessing.context.set_spawning_popen(multiprocess.context.get_spawning_popen())
+        try:
+            _Pickler(pickled, self._imported).dump((self._target, self._args))
+        finally:
+            multiprocessing.context.set_spawning_popen(None)
         # Not through the pipe that starts the child: a large write to it blocks the parent while
         # the child imports, and for ever if the child dies there.
-        self._parcel = MemoryFile()
-        self._parcel.append(pickling.dumps((self._target, self._args), self._by_name))
-        return _PackedJob, (self._parcel, set(_blocks_of_main().values()))
+        self._file = SharedFile()
+        self._file.append(pickled.getvalue())
+        return _PackedJob, (self._file, _count_decorators(self._target))
 
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
@@ -47,7 +63,7 @@ class Job:
         try:
             yield
         finally:
-            self._parcel = None
+            self._file = None
             if hidden:
                 main["__file__"] = hidden
 
@@ -55,32 +71,91 @@ class Job:
 class _PackedJob:
     """Unpickles as late as it can, so that a failure there is reported like any other."""
 
-    def __init__(self, parcel: MemoryFile, parents_blocks: set[str]) -> None:
-        self._parcel = parcel
-        self._parents_blocks = parents_blocks
+    def __init__(self, file: SharedFile, decorators: int) -> None:
+        self._file = file
+        self._decorators = decorators
 
     def run(self, collector: Collector) -> None:
-        for variable, name in _blocks_of_main().items():
-            if name not in self._parents_blocks:
-                warnings.warn(
-                    f"this collector made its own {variable!r} when it imported the main script, "
-                    'and the parent does not see it. Create it under `if __name__ == "__main__":`, '
-                    "and pass it in args.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-        target, args = pickling.loads(self._parcel.read(0, self._parcel.size()))
-        self._parcel.empty()
+        activity.is_loading_target = True
+        target, args = pickle.loads(self._file.read(0, self._file.size()))
+        activity.is_loading_target = False
+        self._file.empty()
+        if _count_decorators(target) < self._decorators:
+            raise TypeError(
+                f"the target was replaced by a decorated one after its import, and this process "
+                f"has only the bare {target!r}. Give the decorated one a name of its own."
+            )
         target(collector, *args)
 
 
-def _blocks_of_main() -> dict[str, str]:
-    """The names of the buffers and weights that are variables of the main script."""
-    return {
-        variable: value.name
-        for variable, value in list(vars(sys.modules["__main__"]).items())
-        if issubclass(type(value), ReplayBuffer | SharedWeights)
-    }
+class _Pickler(cloudpickle.Pickler):
+    """Sends what `Process` would in the same way, and by value the code that a child lacks."""
+
+    def __init__(self, file: io.BytesIO, imported: set[str]) -> None:
+        super().__init__(file)
+        self._imported = imported
+        self._reducers = {
+            **multiprocess.reduction.ForkingPickler._extra_reducers,
+            **multiprocessing.reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+        }
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType | type) and self._is_in_childs_main(value):
+            return NotImplemented  # By name, so it uses the child's globals and needs no copies.
+        if make := _LOCKS.get(type(value)):  # A copy of an object gets a lock of its own.
+            return make, ()
+        reduce = self._reducers.get(type(value))
+        if reduce and (not reduce.__module__.startswith("torch.") or _is_shared_storage(value)):
+            return reduce(value)
+        return super().reducer_override(value)
+
+    def _is_in_childs_main(self, definition: FunctionType | type) -> bool:
+        found, path = sys.modules["__main__"], definition.__qualname__.split(".")
+        if definition.__module__ != "__main__" or path[0] not in self._imported:
+            return False
+        for name in path:
+            found = getattr(found, name, None)  # type: ignore[assignment]
+        return found is definition
+
+
+def _is_shared_storage(value: Any) -> bool:
+    """Torch would move any other tensor there too, and a `pull` would then write the learner's."""
+    storage = getattr(value, "_untyped_storage", value)
+    is_storage = isinstance(storage, sys.modules["torch"].UntypedStorage)
+    return is_storage and storage.device.type == "cpu" and storage.is_shared()
+
+
+def _defined_by_import() -> set[str]:
+    """The main script's functions and classes that a child has too, once it has imported it.
+
+    Those are defined at the top level, and not replaced under the main guard or by a function.
+    """
+    path = getattr(sys.modules["__main__"], "__file__", None)
+    if path is None or os.path.basename(path) == "__main__.py":  # The child imports neither.
+        return set()
+    try:
+        script = ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return set()
+    defined, replaced = set(), set()
+    for statement in script.body:
+        is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        for node in ast.walk(statement):
+            match node:
+                case ast.Global(names):
+                    replaced.update(names)
+                case ast.FunctionDef(name) | ast.ClassDef(name) if node is statement:
+                    defined.add(name)
+                case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+                    if not (is_definition or isinstance(statement, ast.Assign)):
+                        replaced.add(name)
+    return defined - replaced
+
+
+def _count_decorators(target: Any) -> int:
+    wrappers: list[object] = []
+    inspect.unwrap(target, stop=wrappers.append)
+    return len(wrappers)
 
 
 def _check_call(target: Callable[..., object], args: Sequence[Any]) -> None:

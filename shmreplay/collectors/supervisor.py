@@ -4,29 +4,35 @@ It does all of that itself because Python raises Ctrl-C only in the main thread,
 can be interrupted halfway.
 """
 
+import itertools
+import os
+import signal
 import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import multiprocess
+from multiprocess import resource_tracker
 
-from shmreplay.collectors import sigterm
-from shmreplay.collectors.board import Board
-from shmreplay.collectors.collector import Collector
-from shmreplay.collectors.janitor import Janitor
+from shmreplay.collectors import child, janitor, reports, signals
 from shmreplay.collectors.job import Job
-from shmreplay.collectors.mailbox import Inbox
-from shmreplay.collectors.worker import Worker, fate
+from shmreplay.collectors.reports import Board, Collector, Inbox
+from shmreplay.memory import linux, watcher
+from shmreplay.support import activity
 
 _TICK = 0.02
 _LONGEST_TICK = 0.25  # After a longer gap, the whole job may have been suspended.
 _REAP_PATIENCE = 5.0
 # A scheduler signals a job's processes one by one, so the parent's SIGTERM may come this late.
 SIGTERM_PATIENCE = 2.0
+_STACK_PATIENCE = 1.0  # Seconds for a stalled process to print its stack.
+_START_PATIENCE = 5  # A successor may take this many times as long to its first row or report.
+_FORK_SERVER_DIED = 255  # The exit code that multiprocess then gives all its children.
+_TICKS_PER_FAMILY = 5  # Each time, one collector's descendants are looked up.
 
 # Seeds fit an int32, as ALE needs, even after a vector env has added an env's index.
 _SEEDS = 2**31 - 2**20
@@ -51,10 +57,12 @@ class Supervisor:
         self.terminated = False
         self.workers: list[Worker] = []
         self.inbox = Inbox()
+        self._board = Board(options.size)
         self._job = job
         self._options = options
         self._context = multiprocess.get_context(options.start_method)
-        self._janitor: Janitor | None = None
+        self._uncleared: list[Worker] = []  # Those of whose families something may still run.
+        self._ticks = itertools.count()
         self._launched: Future[None] = Future()
         self._stopping = threading.Event()
         self._stopped = threading.Event()
@@ -81,8 +89,6 @@ class Supervisor:
         if not self._launched.set_running_or_notify_cancel():
             return
         try:
-            self._board = Board(self._options.size)
-            self._janitor = Janitor()
             while len(self.workers) < self._options.size and not self._stopping.is_set():
                 self.workers.append(self._launch(len(self.workers), 0))
         except BaseException as error:
@@ -113,40 +119,40 @@ class Supervisor:
         except RuntimeWarning as warning:  # As an error it would end a run that can go on.
             warnings.showwarning(warning, RuntimeWarning, *self._options.place)
 
-    def _launch(self, index: int, restarts: int) -> Worker:
+    def _launch(self, index: int, restarts: int) -> "Worker":
         options = self._options
         seed = (options.first_seed + (restarts * options.size + index) * _SEED_STEP) % _SEEDS
         collector = Collector(index, restarts, seed, self.inbox.new_mailbox(self._board, index))
         worker = Worker(self._context, self._job, collector, self._board)
-        assert self._janitor is not None
-        self._janitor.watch(worker.pid)
+        self._uncleared.append(worker)
+        watcher.register(janitor.end_left_behind, worker.family.label)
         return worker
 
     def _look(self) -> None:
         before, self._looked_at = self._looked_at, time.monotonic()
-        self.terminated |= sigterm.watch.poll()
-        self._keep_janitor()
+        self.terminated |= signals.had_sigterm()
         for worker in self.workers:
             worker.look(unwatched=max(0.0, self._looked_at - before - _LONGEST_TICK))
+        self._look_after_families()
         # After their ends are known, so that all they said before is read.
         self._fail(self._board.first_failure())
         for worker in self.workers:
             if not (self.failure or worker.given_up or self._stopping.is_set()):
                 self._act_on(worker)
 
-    def _act_on(self, worker: Worker) -> None:
+    def _act_on(self, worker: "Worker") -> None:
         options, name = self._options, f"collector {worker.index}"
         if worker.exit_code is None:
             if options.stall_timeout and not self.terminated:
                 worker.end_if_stalled(options.stall_timeout)
             return
-        self.terminated |= sigterm.watch.poll()  # Restarting the previous one took time.
+        self.terminated |= signals.had_sigterm()  # Restarting the previous one took time.
         if worker.has_finished or (self.terminated and worker.may_have_had_sigterm):
             worker.given_up = True
             return
         if worker.may_have_had_sigterm and time.monotonic() - worker.ended_at < SIGTERM_PATIENCE:
             return
-        cause = f"{name} {fate(worker.exit_code)}"
+        cause = f"{name} {_fate(worker.exit_code)}"
         if worker.stalled_at is not None:
             cause = (
                 f"{name} stalled (no row, report or wait for stall_timeout="
@@ -166,7 +172,7 @@ class Supervisor:
         else:
             self._restart(worker, cause)
 
-    def _restart(self, dead: Worker, cause: str) -> None:
+    def _restart(self, dead: "Worker", cause: str) -> None:
         restarts = dead.restarts + 1
         try:
             self._warn(
@@ -177,35 +183,126 @@ class Supervisor:
         except Exception:
             self._fail(f"{cause} and could not be restarted:\n\n{traceback.format_exc()}")
 
-    def _keep_janitor(self) -> bool:
-        """Replace it if it was killed, and return whether it was."""
-        assert self._janitor is not None
-        code = self._janitor.exit_code()
-        if not code:
-            return False
-        role = "the process that ends the collectors if their parent dies"
-        if code > 0:
-            self._fail(f"{role} {fate(code)}; its error is on stderr")
-            return False
-        self._janitor.stop()
-        self._janitor = Janitor()
-        for worker in self.workers:
-            if worker.exit_code is None:
-                self._janitor.watch(worker.pid)
-        if not (self.terminated or self._stopping.is_set()):
-            self._warn(f"{role} {fate(code)} and is replaced")
-        return True
+    def _look_after_families(self) -> None:
+        """End what dead collectors left, and keep track of what the living ones start."""
+        turn, tick = divmod(next(self._ticks), _TICKS_PER_FAMILY)
+        if not tick and (worker := self.workers[turn % len(self.workers)]).exit_code is None:
+            worker.family.look()
+        for worker in [each for each in self._uncleared if each.exit_code is not None]:
+            if not worker.family.advance():
+                self._clear(worker)
+
+    def _clear(self, worker: "Worker") -> None:
+        self._uncleared.remove(worker)
+        watcher.unregister(janitor.end_left_behind, worker.family.label)
 
     def _end_workers(self) -> None:
-        if self._janitor is None:
-            return
         try:
-            self._janitor.stop()
-            if self._keep_janitor():
-                self._janitor.stop()
+            janitor.end([worker.family for worker in self._uncleared])
         finally:
-            for worker in self.workers:
-                worker.process.kill()  # In case no janitor lived to do it.
+            for worker in list(self._uncleared):
+                worker.process.kill()  # In case that failed.
                 worker.process.join(_REAP_PATIENCE)
-                worker.look(unwatched=0.0)
-            self._fail(self._board.first_failure())
+                self._clear(worker)
+        for worker in self.workers:
+            worker.look(unwatched=0.0)
+        self._fail(self._board.first_failure())
+
+
+class Worker:
+    """One process in a collector's life. Only the supervisor's thread changes it."""
+
+    def __init__(self, context: Any, job: Job, collector: Collector, board: Board) -> None:
+        self.index = collector.index
+        self.restarts = collector.restarts
+        self.exit_code: int | None = None
+        self.ended_at = 0.0
+        self.stalled_at: float | None = None
+        self.given_up = False  # It has ended, and will have no successor.
+        self.start_seconds: float | None = None  # To its first output, or to a predecessor's.
+        self._launched_at, self._has_output = time.monotonic(), False
+        self._words = board.words[self.index]
+        self._words[reports.STARTED] = False
+        self._output_before = self._output()
+        self._last_sign = self._signs(), time.monotonic()
+        self.process = context.Process(
+            target=child.main,
+            args=(job, collector, board, (os.getpid(), linux.start_time(os.getpid()))),
+            name=f"collector-{self.index}",
+            daemon=False,  # A daemon may not have children.
+        )
+        if context.get_start_method() == "fork":  # The child would run the parent's handler.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        else:
+            resource_tracker.ensure_running()  # Starting it later would unblock the signal.
+        # The child inherits the mask, so Ctrl-C cannot raise in it while it imports.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        with job.sending():
+            self.process.start()
+        self.pid: int = self.process.pid
+        self.family = janitor.Family(self.pid, linux.start_time(self.pid))
+
+    @property
+    def started(self) -> bool:
+        return bool(self._words[reports.STARTED])
+
+    @property
+    def has_finished(self) -> bool:
+        return self.exit_code == 0 or bool(self._words[reports.RETURNED])
+
+    @property
+    def may_have_had_sigterm(self) -> bool:
+        return self.exit_code in (signals.EXIT_CODE, -signal.SIGTERM, _FORK_SERVER_DIED)
+
+    def look(self, unwatched: float) -> None:
+        """Note its end or its signs of life. `unwatched` seconds do not count as idle."""
+        now, signs, (known, seen_at) = time.monotonic(), self._signs(), self._last_sign
+        self._last_sign = signs, min(now, seen_at + unwatched) if signs == known else now
+        if not self._has_output and self._output() != self._output_before:
+            self._has_output, self.start_seconds = True, now - self._launched_at
+        if self.exit_code is None:
+            self.ended_at, self.exit_code = now, self.process.exitcode
+
+    def end_if_stalled(self, timeout: float) -> None:
+        now = time.monotonic()
+        if self.start_seconds is None or self.has_finished:
+            return
+        if self.stalled_at is None:
+            extra = 0 if self._has_output else _START_PATIENCE * max(self.start_seconds, 1)
+            if now - self._last_sign[1] >= timeout + extra:
+                self.stalled_at = now
+                janitor.send([self.pid], child.PRINT_STACK_AND_DIE, signal.SIGCONT)
+        elif now - self.stalled_at >= _STACK_PATIENCE:
+            self.process.kill()
+
+    def status(self) -> dict[str, Any]:
+        known, seen_at = self._last_sign
+        if self.has_finished or self.exit_code is not None:
+            state = "finished" if self.has_finished else "stopped"
+        else:
+            found = linux.process(self.pid)
+            state = "stopped" if found and found.is_paused else "running"
+        return {
+            "index": self.index,
+            "pid": self.pid,
+            "state": state,
+            "restarts": self.restarts,
+            "rows": int(self._words[activity.ROWS]),
+            "idle_seconds": time.monotonic() - seen_at if self._signs() == known else 0.0,
+        }
+
+    def _output(self) -> int:
+        return int(self._words[activity.ROWS] + self._words[reports.REPORTS])
+
+    def _signs(self) -> int:
+        return self._output() + int(self._words[activity.BEATS])
+
+
+def _fate(exit_code: int) -> str:
+    if exit_code in (signals.EXIT_CODE, -signal.SIGTERM):
+        return "was ended by SIGTERM"
+    if exit_code >= 0:
+        return f"died with exit code {exit_code}"
+    if exit_code == -signal.SIGKILL:
+        return "was killed by SIGKILL (perhaps for lack of memory)"
+    return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"

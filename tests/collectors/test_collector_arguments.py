@@ -26,9 +26,13 @@ def buffer(make_buffer):
 
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver", "fork"])
 def test_a_lambda_runs_in_each_process_with_its_closure_and_arguments(buffer, start_method):
-    offset = 10
+    offset, lock = 10, threading.Lock()
     with sr.Collectors(
-        lambda me, rows: (rows.add(x=offset + np.int64(me.index)), me.report(pid=os.getpid())),
+        lambda me, rows: (
+            lock.acquire(),
+            rows.add(x=offset + np.int64(me.index)),
+            me.report(pid=os.getpid()),
+        ),
         2,
         args=(buffer,),
         start_method=start_method,
@@ -54,11 +58,22 @@ def test_queues_events_and_values_of_either_library_can_be_arguments():
             assert answers.get(timeout=PATIENCE) == "done" and value.value == 1
 
 
-def test_a_tensor_argument_is_sent_as_a_copy():
-    tensor = pytest.importorskip("torch").ones(2)
+@pytest.mark.filterwarnings("error")
+def test_a_module_in_shared_memory_stays_shared_and_any_other_is_copied():
+    def look(collector, shared, copied, changed):
+        changed.wait(PATIENCE)
+        collector.report(seen=[shared.bias.item(), copied.bias.item()])
 
-    with sr.Collectors(print, 1, args=(tensor,)):
-        assert not tensor.is_shared()
+    torch = pytest.importorskip("torch")
+    shared, copied = torch.nn.Linear(1, 1).share_memory(), torch.nn.Linear(1, 1)
+    shared.tied, changed = shared.bias.data[:1], multiprocessing.get_context("spawn").Event()
+    shared.bias.data[:] = copied.bias.data[:] = 1
+    with sr.Collectors(look, 1, args=(shared, copied, changed)) as collectors:
+        shared.bias.data[:] = copied.bias.data[:] = 2
+        changed.set()
+        collectors.join(PATIENCE)
+
+    assert collectors.reports() == [{"seen": [2, 1]}] and not copied.bias.is_shared()
 
 
 def test_an_argument_that_cannot_be_sent_raises_at_the_start(buffer):

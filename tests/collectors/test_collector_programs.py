@@ -87,19 +87,62 @@ if __name__ == "__main__":
 """
 
 GLOBALS = """
-import os
+import multiprocessing, os
 import shmreplay as sr
 
-buffer, weights = sr.ReplayBuffer(8, {"x": sr.Field()}), sr.SharedWeights({"w": 1.0})
+demos, buffer = (sr.ReplayBuffer(8, {"x": sr.Field()}) for _ in range(2))
+demos.add(x=5)
 attached = sr.ReplayBuffer.attach(os.environ.setdefault("BUFFER", buffer.name))
-followed = sr.SharedWeights.attach(os.environ.setdefault("WEIGHTS", weights.name))
 
-def collect(collector):
+def collect(collector=None):
+    attached.add(x=demos.sample(1)["x"][0])
+    sr.ReplayBuffer(8, {"x": sr.Field()}).add(x=1)
     buffer.add(x=1)
 
 if __name__ == "__main__":
-    with buffer, weights, sr.Collectors(collect, 1) as collectors:
+    process = multiprocessing.get_context("spawn").Process(target=collect)
+    process.start(), process.join()
+    with sr.Collectors(collect, 1) as collectors:
+        try:
+            collectors.join(90)
+        finally:
+            print(buffer.latest()["x"])
+"""
+
+DECORATED = """
+import functools
+import shmreplay as sr
+
+def tagged(function):
+    @functools.wraps(function)
+    def wrapper(collector):
+        print("tag", end=" ")
+        function(collector)
+    return wrapper
+
+@tagged
+def first(collector):
+    print("first")
+
+def second(collector):
+    print("second")
+
+def third(collector):
+    print("third")
+
+def main():
+    global third
+    third = tagged(third)
+    with sr.Collectors(lambda me: [each(me) for each in (first, second, third)], 1) as collectors:
         collectors.join(90)
+    import jobs
+    jobs.collect = tagged(jobs.collect)
+    with sr.Collectors(jobs.collect, 1) as collectors:
+        collectors.join(90)
+
+if __name__ == "__main__":
+    second = tagged(second)
+    main()
 """
 
 GUARDED = """
@@ -141,9 +184,7 @@ import shmreplay as sr
 import project.envs.maze
 from project import settings
 
-assert not {"dill", "multiprocess"} & set(sys.modules)
-loaded = [name.rpartition(".")[2] for name in sys.modules if ".collectors." in name]
-assert loaded == ["collector", "collectors"]  # The others need Linux.
+assert not {"dill", "multiprocess", "shmreplay.collectors.signals"} & set(sys.modules)
 
 def is_even(n):
     return n == 0 or is_odd(n - 1)
@@ -152,10 +193,7 @@ def is_odd(n):
     return n > 0 and is_even(n - 1)
 
 def collect(collector):
-    class Env:
-        name = project.envs.maze.NAME
-
-    print(type(collector) is sr.Collector, Env.name, settings.FORMAT.size, is_odd(7))
+    print(type(collector) is sr.Collector, project.envs.maze.NAME, settings.FORMAT.size, is_odd(7))
 
 with sr.Collectors(collect, 1) as collectors:
     collectors.join(90)
@@ -254,6 +292,7 @@ def test_nothing_outlives_a_killed_parent(start, tmp_path):
 
     wait_until(lambda: not any(map(is_running, family)))
     assert (tmp_path / "finally-0").exists()
+    wait_until(lambda: not blocks_of(program))
 
 
 @pytest.mark.parametrize("way", ["command", "stdin", "file"])
@@ -272,10 +311,19 @@ def test_a_script_without_a_main_guard_is_told_so(start):
     assert not blocks_of(program)
 
 
-def test_a_collector_warns_of_blocks_that_it_made_by_importing_the_script(start):
-    _, errors = start(GLOBALS).communicate(timeout=PATIENCE)
+def test_a_write_to_a_buffer_that_a_child_made_by_importing_the_script_raises(start):
+    output, errors = start(GLOBALS).communicate(timeout=PATIENCE)
 
-    assert re.findall(r"made its own '(\w+)'.*args", errors) == ["buffer", "weights"]
+    assert output == "[5. 5.]\n" and "CollectorError" in errors
+    assert len(re.findall(r"buffer.add\(x=1\)\n(?s:.*?)made its own buffer.*args", errors)) == 2
+
+
+def test_a_decorator_is_never_dropped(start, tmp_path):
+    (tmp_path / "jobs.py").write_text("def collect(collector): print('bare')")
+
+    output, errors = start(DECORATED).communicate(timeout=PATIENCE)
+
+    assert output == "tag first\ntag second\ntag third\n" and "a name of its own" in errors
 
 
 def test_the_collectors_side_imports_neither_torch_nor_gymnasium(start):

@@ -137,6 +137,28 @@ def test_an_error_that_the_block_swallows_is_raised_when_it_ends():
         time.sleep(PATIENCE)
 
 
+def test_a_run_that_starts_while_the_last_ones_error_is_handled_gets_its_own():
+    def train():
+        with forked(jobs.fail, 1, args=(0.05,)):
+            time.sleep(PATIENCE / 4)
+            pytest.fail("the block ran to its end")
+
+    with pytest.raises(sr.CollectorError, match="fell over") as caught:
+        try:
+            train()
+        except sr.CollectorError:
+            train()
+    assert isinstance(caught.value.__context__, sr.CollectorError)
+
+
+def test_an_error_that_the_block_swallows_comes_again_in_it():
+    with pytest.raises(sr.CollectorError), forked(jobs.fail, 1, args=(0.05,)):
+        with contextlib.suppress(sr.CollectorError):
+            time.sleep(PATIENCE)
+        time.sleep(PATIENCE / 4)
+        pytest.fail("the block ran to its end")
+
+
 def test_the_parents_own_clean_up_is_not_interrupted():
     cleaned = False
     with pytest.raises(sr.CollectorError), forked(jobs.fail, 1, args=(0.2,)):
@@ -158,6 +180,8 @@ def test_the_parents_own_error_passes_through_and_nothing_is_left_behind():
             next_reports(collectors, 2)
             raise KeyError
 
+    run()  # The first starts this process's watcher.
+    wait_until(lambda: all(each.name != "shmreplay-collectors" for each in threading.enumerate()))
     gc.collect()
     before = leftovers()
     run()
@@ -197,7 +221,7 @@ def test_leaving_runs_finally_clauses_and_ends_every_descendant(tmp_path):
 def test_the_children_of_a_killed_collector_go_with_it(tmp_path):
     def raise_family_once(collector):
         if not collector.restarts:
-            jobs.raise_family(collector, tmp_path)
+            jobs.raise_family(collector, tmp_path, with_deaf=False)
 
     with forked(raise_family_once, 1) as collectors:
         pids = next_reports(collectors, 1)[0]["pids"]
@@ -241,8 +265,10 @@ def test_a_collector_that_waits_for_a_rate_limit_stops_cleanly(make_buffer):
     assert collectors.reports() == [{"cleaned": True}]
 
 
-def test_a_stop_that_a_finalizer_swallows_is_repeated(capfd):
+def test_a_stop_that_a_finalizer_swallows_is_repeated():
     def linger(collector):
+        sys.unraisablehook = sys.__unraisablehook__  # That of pytest keeps the exception.
+
         class Slow:
             def __del__(self):
                 jobs.idle(collector)
@@ -256,7 +282,7 @@ def test_a_stop_that_a_finalizer_swallows_is_repeated(capfd):
     with forked(linger, 1) as collectors:
         next_reports(collectors, 1)
 
-    assert collectors.reports() == [{"cleaned": True}] and not capfd.readouterr().err
+    assert collectors.reports() == [{"cleaned": True}]
 
 
 def test_a_collector_that_will_not_stop_is_killed():

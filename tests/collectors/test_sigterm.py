@@ -16,7 +16,6 @@ from support.collector_jobs import forked, is_running, next_reports
 from support.processes import PATIENCE, Child, shared_array, wait_until
 
 import shmreplay as sr
-from shmreplay.checkpoint import saving
 
 pytestmark = pytest.mark.filterwarnings(*jobs.EXPECTED_WARNINGS)
 
@@ -168,30 +167,49 @@ def test_a_collectors_exception_after_sigterm_does_not_interrupt_the_save():
     assert steps[1]
 
 
+@pytest.mark.parametrize("earlier", [sr.CollectorError, KeyboardInterrupt, SystemExit])
 @in_a_program
-def test_sigterm_during_a_clean_up_is_raised_after_it():
-    saved = False
-    with pytest.raises(SystemExit, match="143"), forked(jobs.idle, 1) as collectors:
-        try:
-            raise KeyboardInterrupt
-        finally:
-            to_parent(collectors)
-            time.sleep(0.05)
-            saved = True
-    assert saved
+def test_a_run_that_starts_inside_an_except_clause_ends_at_sigterm(earlier):
+    try:
+        raise earlier
+    except earlier:
+        with pytest.raises(SystemExit, match="143"), forked(jobs.idle, 1):
+            to_parent(None)
+            time.sleep(PATIENCE / 4)
+            os._exit(2)
 
 
 @in_a_program
-def test_an_exit_that_a_finalizer_swallows_is_repeated():
-    class Unlucky:
-        def __del__(self):
-            to_parent(collectors)
-            time.sleep(PATIENCE)
+def test_a_run_that_follows_a_real_sigterm_gets_its_own_failure_and_sigterm():
+    try:
+        with forked(jobs.idle, 1):
+            to_parent(None)
+    except SystemExit:
+        with pytest.raises(SystemExit, match="143"), forked(jobs.fail, 1, args=(0.05,)):
+            try:
+                time.sleep(PATIENCE / 4)
+            except sr.CollectorError:
+                to_parent(None)
+            os._exit(2)
+    else:
+        os._exit(3)
 
-    with pytest.raises(SystemExit, match="143"), forked(jobs.idle, 1) as collectors:
-        Unlucky()
-        time.sleep(PATIENCE / 2)
-        os._exit(2)
+
+@in_a_program
+def test_a_handler_that_calls_the_earlier_one_decides_when_the_program_ends():
+    def as_lightning_does(number, frame):
+        calls.append(number)
+        earlier(number, frame)
+
+    calls = []
+    with forked(jobs.idle, 1) as collectors:
+        earlier = signal.signal(signal.SIGTERM, as_lightning_does)
+        to_parent(collectors)
+        end_collectors(collectors)
+        collectors.join(PATIENCE)
+        signal.signal(signal.SIGTERM, earlier)
+
+    assert calls == [signal.SIGTERM] and collectors.status()[0]["restarts"] == 0
 
 
 @in_a_program
@@ -283,8 +301,8 @@ def test_a_forked_collector_never_runs_the_parents_handler():
 
 @in_a_program
 def test_a_running_save_is_finished_first(tmp_path):
-    copy = saving._Saver._copy
-    saving._Saver._copy = lambda *arguments: (to_parent(None), time.sleep(0.2), copy(*arguments))[2]
+    sync = os.fsync
+    os.fsync = lambda descriptor: (to_parent(None), time.sleep(0.1), sync(descriptor))
 
     with sr.ReplayBuffer(4, {"x": sr.Field()}) as buffer:
         buffer.add(x=1)

@@ -1,10 +1,9 @@
-"""Stalls, `status()`, warnings, and faults of the supervisor and the janitor themselves."""
+"""Stalls, `status()`, warnings, and faults of the supervisor itself."""
 
 import ctypes
 import json
 import os
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -13,12 +12,10 @@ import numpy as np
 import pytest
 from support import collector_jobs as jobs
 from support.collector_jobs import forked, is_running, next_reports
-from support.interrupts import interrupted_at_every_line
 from support.processes import PATIENCE, Child, shared_array, wait_until
 
 import shmreplay as sr
-from shmreplay.collectors import janitor, supervisor, worker
-from shmreplay.store import pacing
+from shmreplay.collectors import janitor, supervisor
 
 pytestmark = pytest.mark.filterwarnings(*jobs.EXPECTED_WARNINGS)
 
@@ -66,7 +63,7 @@ def test_a_stall_without_a_restart_left_ends_the_block_even_if_signals_are_block
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         jobs.idle(collector)
 
-    monkeypatch.setattr(worker, "_STACK_PATIENCE", 0.05)
+    monkeypatch.setattr(supervisor, "_STACK_PATIENCE", 0.05)
     with (
         pytest.raises(sr.CollectorError, match=r"collector 0 stalled.*restarts=0"),
         forked(deaf, 1, stall_timeout=0.05, restarts=0),
@@ -182,7 +179,7 @@ def test_a_successor_that_hangs_before_its_first_row_is_restarted_too(buffer, mo
         if collector.restarts < 2:
             hang_in_python()
 
-    monkeypatch.setattr(worker, "_START_PATIENCE", 1.5)
+    monkeypatch.setattr(supervisor, "_START_PATIENCE", 1.5)
     with (
         pytest.warns(RuntimeWarning, match="stalled"),
         forked(collect, 1, stall_timeout=0.3) as run,
@@ -204,16 +201,6 @@ def test_one_that_has_returned_is_not_run_again_however_slowly_it_exits(buffer):
     assert len(buffer) == 1
 
 
-def test_a_draw_that_waits_for_collectors_which_have_returned_warns(make_buffer, monkeypatch):
-    monkeypatch.setattr(pacing, "_LONELY_SECONDS", 0)
-    buffer = make_buffer(4, {"x": sr.Field()}, rate_limit=sr.RateLimit(1, min_size=4, timeout=0.5))
-
-    with forked(lambda collector: buffer.add(x=0), 1) as collectors:
-        collectors.join(PATIENCE)
-        with pytest.warns(UserWarning, match="all collectors"), pytest.raises(TimeoutError):
-            buffer.sample(1)
-
-
 def test_a_traceback_of_any_length_and_characters_arrives():
     def fail(collector):
         raise ValueError("\0\udc80" + "long " * 10**6 + "end")
@@ -224,88 +211,23 @@ def test_a_traceback_of_any_length_and_characters_arrives():
     assert str(caught.value).endswith("long " * 10**6 + "end\n")
 
 
-@pytest.mark.parametrize(
-    ("owner", "step"), [(worker.Worker, "look"), (janitor.Janitor, "exit_code")]
-)
-def test_an_error_in_the_supervising_thread_ends_the_block(monkeypatch, owner, step):
+def test_an_error_in_the_supervising_thread_ends_the_block(monkeypatch):
     with (
         pytest.raises(sr.CollectorError, match=r"(?s)could not be supervised.*ZeroDivisionError"),
         forked(jobs.idle, 2) as collectors,
     ):
-        monkeypatch.setattr(owner, step, lambda *_, **__: 1 / 0)
+        monkeypatch.setattr(supervisor.Worker, "look", lambda *_, **__: 1 / 0)
         time.sleep(PATIENCE)
 
     assert not any(map(is_running, collectors.pids))
 
 
 def test_an_error_while_the_collectors_are_ended_is_raised(monkeypatch):
-    def stop_and_fail(self):
-        stop(self)
+    def fail(families):
         raise OSError("no such luck")
 
-    stop = janitor.Janitor.stop
-    monkeypatch.setattr(janitor.Janitor, "stop", stop_and_fail)
-    with pytest.raises(sr.CollectorError, match="no such luck"), forked(jobs.idle, 1):
+    monkeypatch.setattr(janitor, "end", fail)
+    with pytest.raises(sr.CollectorError, match="no such luck"), forked(jobs.idle, 1) as collectors:
         pass
 
-
-def janitor_of(collectors):
-    return collectors._supervisor._janitor._process.pid
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_janitor_that_is_killed_or_paused_at_the_end_still_leaves_nothing(tmp_path, number):
-    with forked(jobs.raise_family, 1, args=(tmp_path, False)) as collectors:
-        pids = next_reports(collectors, 1)[0]["pids"]
-        os.kill(janitor_of(collectors), number)
-
-    assert (tmp_path / "finally-0").exists() and not any(map(is_running, pids))
-
-
-@pytest.mark.parametrize("replaced", [True, False])
-def test_collectors_end_with_a_parent_whose_janitor_was_killed(tmp_path, replaced):
-    def target(collector):
-        if replaced:
-            jobs.raise_family(collector, tmp_path, False)
-        jobs.idle(collector)
-
-    def program():
-        with (
-            warnings.catch_warnings(record=True) as caught,
-            forked(target, 1) as collectors,
-        ):
-            (report,) = next_reports(collectors, 1)
-            family = report["pids"] if replaced else [report["pid"]]
-            pids[: len(family)] = family
-            if not replaced:
-                collectors._supervisor._keep_janitor = bool
-            os.kill(janitor_of(collectors), signal.SIGKILL)
-            if replaced:
-                wait_until(lambda: any("is replaced" in str(each.message) for each in caught))
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    pids = shared_array(3)
-    with Child(program) as parent:
-        assert parent.join() == -signal.SIGKILL
-
-    deadline = time.monotonic() + PATIENCE / 2  # Before they would end by themselves.
-    wait_until(lambda: not any(map(is_running, pids)))
-    assert pids[0] and time.monotonic() < deadline
-
-
-def test_ctrl_c_at_any_line_of_the_blocks_end_leaves_nothing_once_it_is_ended_again(monkeypatch):
-    class NoJanitor:
-        watch = stop = exit_code = lambda *_: None  # Quick: the supervisor kills them itself.
-
-    def handlers():
-        return signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGURG), sys.unraisablehook
-
-    monkeypatch.setattr(supervisor, "Janitor", NoJanitor)
-    before = handlers()
-    made = [forked(jobs.idle, 1).__enter__()]
-    for _ in interrupted_at_every_line(lambda: made[-1].__exit__(None, None, None)):
-        made[-1].__exit__(None, None, None)
-
-        assert handlers() == before and signal.set_wakeup_fd(-1) == -1
-        assert not is_running(made.pop().pids[0])
-        made.append(forked(jobs.idle, 1).__enter__())
+    assert not is_running(collectors.pids[0])

@@ -11,7 +11,9 @@ from functools import partial
 import pytest
 from support import collector_jobs as jobs
 from support.collector_jobs import forked, is_running, next_reports
-from support.processes import PATIENCE, Child
+from support.processes import PATIENCE, Child, shared_array, wait_until
+
+import shmreplay as sr
 
 pytestmark = pytest.mark.filterwarnings(*jobs.EXPECTED_WARNINGS)
 
@@ -60,9 +62,28 @@ def test_a_collector_may_use_the_terminal(terminal, use):
         assert job.join() == 0
 
 
-def test_ctrl_c_in_the_terminal_interrupts_the_parent_alone(terminal, tmp_path):
+def start_a_child(collector):
+    child = subprocess.Popen(["sleep", str(PATIENCE)])
+    collector.report(pids=[os.getpid(), child.pid])
+    child.wait()
+
+
+def test_in_a_terminal_too_the_children_of_a_killed_collector_go_with_it(terminal):
     def program():
-        with forked(jobs.raise_family, 1, args=(tmp_path, False), restarts=0) as collectors:
+        with pytest.raises(sr.CollectorError), forked(start_a_child, 1, restarts=0) as collectors:
+            family[:] = next_reports(collectors, 1)[0]["pids"]
+            wait_until(lambda: len(collectors._supervisor.workers[0].family._members) == 2)
+            os.kill(family[0], signal.SIGKILL)
+            collectors.join(PATIENCE)
+
+    start, family = terminal[0], shared_array(2)
+    with start(program) as job:
+        assert job.join() == 0 and not any(map(is_running, family))
+
+
+def test_ctrl_c_in_the_terminal_interrupts_the_parent_alone(terminal):
+    def program():
+        with forked(start_a_child, 1, restarts=0) as collectors:
             family = next_reports(collectors, 1)[0]["pids"]
             with pytest.raises(KeyboardInterrupt):
                 type_in(b"\x03")

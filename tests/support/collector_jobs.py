@@ -41,19 +41,19 @@ def die(collector):
 
 
 def start_family(with_deaf):
-    """A child process, a daemon, and one that ignores SIGTERM, whose end takes a second."""
+    """A child process, an orphan, and one that ignores SIGTERM, whose end takes a second."""
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
     child.start()
-    daemon = subprocess.check_output(
-        ["sh", "-c", f"sleep {PATIENCE} >/dev/null & echo $!"], start_new_session=True
-    )
+    orphan = subprocess.check_output(["sh", "-c", f"sleep {PATIENCE} >/dev/null & echo $!"])
     if not with_deaf:
-        return [child.pid, int(daemon)]
+        return [child.pid, int(orphan)]
     deaf = subprocess.Popen(
-        ["sh", "-c", f"trap '' TERM; echo; exec sleep {PATIENCE}"], stdout=subprocess.PIPE
+        ["sh", "-c", f"trap '' TERM; echo; exec sleep {PATIENCE}"],
+        stdout=subprocess.PIPE,
+        start_new_session=True,
     )
     deaf.stdout.readline()
-    return [child.pid, int(daemon), deaf.pid]
+    return [child.pid, int(orphan), deaf.pid]
 
 
 def raise_family(collector, folder, with_deaf=True):
