@@ -6,6 +6,8 @@ last one there, and is never delivered. No lock is shared, and no word guards ot
 
 from __future__ import annotations
 
+import copyreg
+import io
 import mmap
 import os
 import pickle
@@ -13,12 +15,13 @@ import struct
 import tempfile
 import threading
 import time
+from collections import ChainMap
 from typing import Any
 
 import numpy as np
 
 from shmreplay.memory import files, linux
-from shmreplay.support import activity, interrupts, warning
+from shmreplay.support import activity, interrupts, pickles, warning
 from shmreplay.support.text import printable
 
 # A collector's words begin with those of `activity`, and are kept through its restarts.
@@ -65,10 +68,18 @@ class Collector:
         Args:
             **values: The dict's items: anything that pickles, such as numbers and arrays.
         """
-        self._mailbox.post(pickle.dumps(values, pickle.HIGHEST_PROTOCOL))
+        pickled = io.BytesIO()
+        _ReportPickler(pickled, pickle.HIGHEST_PROTOCOL).dump(values)
+        self._mailbox.post(pickled.getvalue())
 
     def __repr__(self) -> str:
         return f"Collector(index={self.index}, restarts={self.restarts}, seed={self.seed})"
+
+
+class _ReportPickler(pickle.Pickler):
+    """It lets a buffer pass. That of `multiprocessing` would also move tensors to shared memory."""
+
+    dispatch_table = ChainMap({pickles._Guard: pickles._let_pass}, copyreg.dispatch_table)
 
 
 class SharedFile:

@@ -129,11 +129,8 @@ def start_writing(file: OpenFile) -> None:
     linux.start_writing(file.fileno())
 
 
-def replace(file: OpenFile, path: str, keep_as: str | None = None) -> None:
-    """Put a file in the place of `path`, so that a crash leaves one of the two, whole.
-
-    With `keep_as`, the file that was there gets that name.
-    """
+def replace(file: OpenFile, path: str) -> None:
+    """Put a file in the place of `path`, so that a crash leaves one of the two, whole."""
     folder = os.path.dirname(path)
     os.fsync(file.fileno())
     is_draft = _draft_of(file)
@@ -141,12 +138,6 @@ def replace(file: OpenFile, path: str, keep_as: str | None = None) -> None:
     try:
         if not is_draft:
             link(file, draft)
-        if keep_as:
-            _remove(keep_as)
-            try:
-                os.link(path, keep_as)  # So that `path` is never missing.
-            except OSError:
-                os.replace(path, keep_as)
         os.replace(draft, path)
     except BaseException:
         _remove(draft)

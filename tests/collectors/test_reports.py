@@ -65,6 +65,14 @@ def test_a_report_without_room_raises_and_spoils_no_other():
     assert collectors.reports() == [{"number": 0}, {"number": 1}]
 
 
+def test_a_report_may_hold_a_buffer(make_buffer):
+    buffer = make_buffer(4, {"x": sr.Field()})
+    with forked(lambda me: me.report(rows=buffer), 1) as collectors:
+        collectors.join(PATIENCE)
+
+    assert collectors.reports()[0]["rows"].name == buffer.name
+
+
 def bytes_in_files(folder):
     total = 0
     for descriptor in os.listdir("/proc/self/fd"):

@@ -1,17 +1,15 @@
 """A block is known by what it is, not by its name or inode; and what a killed creator leaves."""
 
-import copy
 import os
-import pickle
 import shlex
 import signal
 
 import pytest
-from support.processes import Child
+from support.processes import PATIENCE, Child
 from support.rows import NUMBER
 
 import shmreplay as sr
-from shmreplay.memory import files, names
+from shmreplay.memory import block, files, names
 
 
 def test_unlink_spares_a_later_block_of_the_same_name_and_inode(make_buffer, tmp_path):
@@ -27,18 +25,45 @@ def test_unlink_spares_a_later_block_of_the_same_name_and_inode(make_buffer, tmp
     sr.ReplayBuffer.attach("run", directory=tmp_path).close()
 
 
-@pytest.mark.parametrize("pack", [lambda x: pickle.dumps(x), lambda x: x], ids=["pickle", "copy"])
-def test_a_pickle_or_copy_whose_name_was_reused_warns(make_buffer, unique_name, pack):
-    first = make_buffer(4, NUMBER, name=unique_name)
-    packed = pack(first)
-    first.unlink()
-    unpack = copy.deepcopy if packed is first else pickle.loads
+@pytest.fixture
+def old(make_buffer, unique_name, monkeypatch):
+    """A collector's handle of a buffer that has lost its name."""
+    monkeypatch.setattr(block, "CHECK_INTERVAL", 0)
+    fields, limit = {"x": sr.Field(mutable=True)}, sr.RateLimit(1, slack=4, timeout=PATIENCE)
+    with make_buffer(8, fields, name=unique_name, rate_limit=limit):
+        attached = sr.ReplayBuffer.attach(unique_name)
+    with attached:
+        attached.add(x=0)
+        yield attached
 
-    with pytest.raises(FileNotFoundError, match=r"save\(\)"):
-        unpack(packed)
-    make_buffer(9, NUMBER, name=unique_name)
-    with pytest.warns(UserWarning, match="a later one of that name"):
-        assert unpack(packed).capacity == 9
+
+WRITES = {
+    "add": lambda buffer: buffer.add(x=1),
+    "extend": lambda buffer: buffer.extend(x=[1]),
+    "writer": lambda buffer: buffer.writer(1, autoreset=None).add(x=[1]),
+    "update": lambda buffer: buffer.update([0], x=[1]),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_writes_go_on_without_a_name_and_raise_once_another_buffer_has_it(old, make_buffer, write):
+    write(old)
+    rows = len(old)
+    make_buffer(8, NUMBER, name=old.name)
+
+    for _ in range(2):
+        assert len(old.sample(1).ids) == 1
+        with pytest.raises(sr.ReplayError, match=r"belongs to a new buffer.*Attach again"):
+            write(old)
+    assert len(old) == rows
+
+
+def test_a_write_that_waits_for_the_old_buffers_learner_raises_too(old, make_buffer):
+    old.extend(x=range(7))
+    make_buffer(8, NUMBER, name=old.name)
+
+    with pytest.raises(sr.ReplayError, match="belongs to a new buffer"):
+        old.add(x=1)
 
 
 def test_without_unnamed_files_a_killed_creator_leaves_only_what_clean_removes(
