@@ -148,6 +148,8 @@ def to_minari(
         )
         _check_space(empty.observation_space, "obs", schema)
         _check_space(empty.action_space, "action", schema)
+        if _is_arrow(empty):
+            _check_arrow(schema, empty)
         empty.storage.update_metadata({_FIELDS_KEY: schema.to_json()})
         empty.storage.update_episodes(_those_left(buffer, episodes, empty))
         dataset = _minari.MinariDataset(empty.storage)
@@ -358,6 +360,25 @@ def _check_space(space: Any, name: str, schema: Schema) -> None:
         )
 
 
+def _is_arrow(dataset: Any) -> bool:
+    return dataset.storage.FORMAT in ("arrow", "parquet")
+
+
+def _check_arrow(schema: Schema, dataset: Any) -> None:
+    """Those formats have one reward a step, and store each array in the dtype of its space."""
+    remedy = f"which the {dataset.storage.FORMAT} format cannot hold. Pass data_format='hdf5'."
+    for leaf in (schema.reward, *schema.flags):
+        if leaf and leaf.size > 1:
+            raise SchemaError(f"{leaf.label!r} has several values for each step, {remedy}")
+    for name, space in (("obs", dataset.observation_space), ("action", dataset.action_space)):
+        for path, part in nested.leaves(field_of(space), (name,)):
+            leaf = schema.by_path[path]
+            if not np.can_cast(leaf.field.dtype, part.dtype):
+                raise SchemaError(
+                    f"{leaf.label!r} is {leaf.field.dtype} in a space of {part.dtype}, {remedy}"
+                )
+
+
 def _those_left(buffer: ReplayBuffer, episodes: list[np.ndarray], dataset: Any) -> Iterator[Any]:
     keys = [name for name in buffer.fields if name != "next_obs"]
     for ids in episodes:
@@ -374,23 +395,26 @@ def _episode(rows: Mapping[str, Any], last: Mapping[str, Any], dataset: Any) -> 
     truncations = rows.get("truncated", unset).astype(bool)
     if not np.all(terminations[-1].ravel() | truncations[-1].ravel()):
         truncations[-1] = True  # Minari's readers find an episode's end by its flags.
-    extras = nested.leaves({name: value for name, value in rows.items() if name not in _STANDARD})
+    others = nested.leaves({name: value for name, value in rows.items() if name not in _STANDARD})
+    infos: dict[Path, Any] = {path: np.insert(array, 0, 0, axis=0) for path, array in others}
+    if is_arrow := _is_arrow(dataset):  # Minari cannot read back an info that is a flat array.
+        infos = {path: list(array) if array.ndim == 1 else array for path, array in infos.items()}
     return _minari.data_collector.EpisodeBuffer(
-        observations=_joined(dataset.observation_space, rows["obs"], last["next_obs"]),
-        actions=_joined(dataset.action_space, rows["action"]),
+        observations=_joined(dataset.observation_space, is_arrow, rows["obs"], last["next_obs"]),
+        actions=_joined(dataset.action_space, is_arrow, rows["action"]),
         rewards=rows["reward"],
         terminations=terminations,
         truncations=truncations,
-        infos=nest((path, np.insert(array, 0, 0, axis=0)) for path, array in extras),
+        infos=nest(infos.items()),
     )
 
 
-def _joined(space: Any, *parts: Any) -> Any:
-    """The parts end to end, in the dicts and tuples that the space has."""
-    if isinstance(space, _spaces.Dict):
-        return {key: _joined(space[key], *(part[key] for part in parts)) for key in space}
-    if isinstance(space, _spaces.Tuple):
-        return tuple(
-            _joined(each, *(part[str(index)] for part in parts)) for index, each in enumerate(space)
-        )
-    return np.concatenate(parts)
+def _joined(space: Any, cast: bool, *parts: Any) -> Any:
+    """The parts end to end, in the dicts and tuples that the space has, and maybe its dtype."""
+    if not isinstance(space, _spaces.Dict | _spaces.Tuple):
+        return np.concatenate(parts, dtype=space.dtype if cast else None, casting="unsafe")
+    joined = {
+        name: _joined(each, cast, *(part[name] for part in parts))
+        for name, each in _parts_of(space).items()
+    }
+    return joined if isinstance(space, _spaces.Dict) else tuple(joined.values())

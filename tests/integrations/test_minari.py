@@ -90,15 +90,43 @@ def test_a_dataset_from_minaris_own_collector_goes_in_and_out_unchanged():
     play(env, env, 3)
     original = env.create_dataset(ID)
 
-    with from_minari(ID) as buffer:
+    with from_minari(ID, sr.fields_for(env) | {"reward": sr.Field((), "float64")}) as buffer:
         assert (len(buffer), buffer.capacity, buffer.stats()["episodes"]) == (21, 21, 3)
-        assert buffer.fields["reward"].dtype == np.float64
         copy = to_minari(buffer, "tests/copy-v0", original.env_spec)
 
     assert copy.recover_environment().spec.max_episode_steps == 7
     for ours, theirs in zip(minari.load_dataset("tests/copy-v0"), original, strict=True):
         for part in ("observations", "actions", "rewards", "terminations", "truncations"):
             assert_same(getattr(ours, part), getattr(theirs, part))
+
+
+def test_a_dataset_mixes_with_an_online_buffer_of_its_env(make_buffer):
+    env = minari.DataCollector(gym.make("Pendulum-v1", max_episode_steps=7))
+    online = make_buffer(9, sr.fields_for(env))
+    play(sr.Recorder(online, env), env, 1)
+
+    with from_minari(env.create_dataset(ID)) as offline:
+        assert sr.Mix([offline, online]).sample(4)["reward"].dtype == np.float32
+        assert_same(offline.latest(), online.latest())
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_the_arrow_formats_give_back_every_field_or_refuse_it(make_buffer, data_format):
+    pytest.importorskip("pyarrow")
+    others = {"cost": sr.Field(), "more": {"won": sr.Field((), bool), "h": sr.Field(2, "int8")}}
+    buffer = make_buffer(9, STEPS | others)
+    buffer.add(step(0, terminated=True), cost=0.1, more={"won": True, "h": [1, 2]})
+    options = {"data_format": data_format, "observation_space": spaces.Box(0, 9, (), np.float64)}
+
+    with from_minari(to_minari(buffer, ID, **options)) as back:
+        assert_same(back.latest(), buffer.latest())
+
+    wide = sr.Field((), "longdouble")
+    for changes in ({"reward": sr.Field(2)}, {"obs": wide, "next_obs": wide}):
+        odd = make_buffer(9, STEPS | changes)
+        odd.add(step(0, terminated=True) | {"reward": np.ones(odd.fields["reward"].shape)})
+        with pytest.raises(sr.SchemaError, match="data_format='hdf5'"):
+            to_minari(odd, "tests/odd-v0", **options)
 
 
 def test_a_dataset_holds_the_rows_that_a_recorder_would_have_stored(make_buffer):
@@ -281,14 +309,18 @@ def test_stacks_of_very_short_episodes_all_fit():
         assert_same(buffer.latest()["obs"], frames[:, :4])
 
 
-@pytest.mark.filterwarnings("ignore:the frames need more room")
-def test_a_read_that_fails_leaves_no_block(tmp_path):
+def test_stacks_that_do_not_overlap_all_fit():
     noise = np.random.default_rng(0).integers(256, size=(500, 4, 3, 3), dtype=np.uint8)
     dataset = dataset_of(noise, space=spaces.Box(0, 255, (4, 3, 3), np.uint8))
+
+    with from_minari(dataset, sr.fields_for(dataset, stack=4, axis=0)) as buffer:
+        assert_same(buffer.latest()["obs"], noise[:-1])
+
+
+def test_a_read_that_fails_leaves_no_block(tmp_path):
+    dataset = dataset_of([0, 1, 2])
     where = {"directory": tmp_path / "blocks", "persist": True}
 
-    with pytest.raises(sr.SchemaError, match="of the 499 steps fit"):
-        from_minari(dataset, sr.fields_for(dataset, stack=4, axis=0), **where)
     with pytest.raises(sr.SchemaError, match=r"\['speed'\], but the infos"):
         from_minari(dataset, {"speed": sr.Field()}, **where)
     assert not os.listdir(tmp_path / "blocks")
