@@ -232,7 +232,10 @@ def _array_at(episode: Any, part: str, path: Path, leaf: Leaf) -> np.ndarray:
 
 
 def _usual_schema(dataset: Any) -> Schema:
-    """The fields of `fields_for`, widened where an observation or an action would be rounded."""
+    """The fields of `fields_for`, widened where a value would change.
+
+    Rewards and actions often come as float64. They are rounded as a `Recorder` rounds them.
+    """
     first = next(_episodes(dataset))
     obs = _field_of(dataset.observation_space, "obs")
     fields = {
@@ -247,7 +250,8 @@ def _usual_schema(dataset: Any) -> Schema:
     dtypes = {leaf.path: leaf.field.dtype for leaf in schema.leaves}
     for episode in _episodes(dataset):
         for path, values in _steps_of(episode, schema).items():
-            if path != ("reward",) and _would_round(dtypes[path], values):
+            is_rounded = path[0] in ("action", "reward") and dtypes[path].kind == "f"
+            if not is_rounded and _would_round(dtypes[path], values):
                 dtypes[path] = np.promote_types(dtypes[path], values.dtype)
     for leaf in schema.leaves:
         if twin := schema.twin(leaf):

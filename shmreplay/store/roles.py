@@ -5,6 +5,7 @@ The names raise the suspicion, in `schema.roles`. The stored rows can confirm or
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -106,6 +107,7 @@ def _is_missed(store: Store, lookalike: Lookalike, ends: bool, discounts: bool) 
         # A row that starts an episode is compared with no other.
         links = _words(store, ids, PREVIOUS_LINK)
         later, earlier = ids[links & 1 == 0], links[links & 1 == 0] >> 1
+        joined: Any
         if lookalike.role not in FLAGS:
             joined = _differ(store, leaves, later, earlier)
         elif not all(_could_be_flags(_values(store, leaf, ids)) for leaf in leaves):
@@ -159,9 +161,9 @@ def _differ(store: Store, leaves: list[Leaf], later: np.ndarray, earlier: np.nda
 
 
 def _could_be_flags(values: np.ndarray) -> bool:
-    """Zeros and ones, or a discount in place of the ones."""
-    kinds = np.unique(values[values != 0])
-    return len(kinds) == 0 or (len(kinds) == 1 and 0 < kinds[0] <= 1)
+    """Zeros and ones, or in place of the ones a discount or a full byte. NaN says nothing."""
+    kinds = np.unique(values[(values != 0) & np.isfinite(values)])
+    return len(kinds) == 0 or (len(kinds) == 1 and (0 < kinds[0] <= 1 or kinds[0] == 255))
 
 
 def _is_set(store: Store, lookalike: Lookalike, ids: np.ndarray) -> np.ndarray:

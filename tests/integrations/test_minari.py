@@ -100,10 +100,14 @@ def test_a_dataset_from_minaris_own_collector_goes_in_and_out_unchanged():
             assert_same(getattr(ours, part), getattr(theirs, part))
 
 
+@pytest.mark.filterwarnings("ignore:Action is not in action space")
 def test_a_dataset_mixes_with_an_online_buffer_of_its_env(make_buffer):
     env = minari.DataCollector(gym.make("Pendulum-v1", max_episode_steps=7))
     online = make_buffer(9, sr.fields_for(env))
-    play(sr.Recorder(online, env), env, 1)
+    recorder = sr.Recorder(online, env)
+    recorder.reset(seed=0)
+    for _ in range(7):
+        recorder.step(np.float64([0.1]))
 
     with from_minari(env.create_dataset(ID)) as offline:
         assert sr.Mix([offline, online]).sample(4)["reward"].dtype == np.float32
