@@ -1,43 +1,47 @@
-"""`ReplayBuffer`: making, finding, describing, saving and closing one."""
+"""`ReplayBuffer`: the documented calls, each of which hands its work to a package below."""
 
 import os
 import tempfile
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shmreplay import checkpoint
+from shmreplay.batch import Batch
 from shmreplay.buffer import merge
-from shmreplay.buffer.changing import Changing
-from shmreplay.buffer.reading import Reading
+from shmreplay.buffer.writer import Writer
+from shmreplay.kernels import upkeep
+from shmreplay.kernels.layout import MAX_ID
 from shmreplay.memory import names
 from shmreplay.memory.names import Directory
+from shmreplay.sampling import reads
+from shmreplay.sampling.options import (
+    Future,
+    Hindsight,
+    for_rows,
+    for_starts,
+    for_windows,
+    frozen,
+    names_in,
+)
+from shmreplay.sampling.sampler import samplers_of
+from shmreplay.schema import values
 from shmreplay.schema.fields import Field
 from shmreplay.schema.leaves import Schema
+from shmreplay.schema.values import Value
 from shmreplay.settings import Proportional, Rank, RateLimit, Settings
-from shmreplay.store import pacing, scan
+from shmreplay.store import pacing, scan, updates
+from shmreplay.store import priorities as row_priorities
 from shmreplay.store.handle import Handle
 from shmreplay.store.store import Store
 from shmreplay.support import checks, pickles
 from shmreplay.support.nested import nest
 from shmreplay.support.text import printable
 
-_Class = TypeVar("_Class")
 
-
-def _with_own_methods(cls: type[_Class]) -> type[_Class]:
-    """Have `help` and Python's errors show the bases' methods as this class's own."""
-    for base in cls.__bases__:
-        for name, method in vars(base).items():
-            if not name.startswith("_"):
-                method.__qualname__ = f"{cls.__name__}.{name}"
-                setattr(cls, name, method)
-    return cls
-
-
-@_with_own_methods
-class ReplayBuffer(Reading, Changing):
+class ReplayBuffer:
     """A ring of transitions in named shared memory, which many processes write and read at once.
 
     Pass this object to other processes through `Collectors`, `multiprocessing` or `fork`, and they
@@ -207,6 +211,357 @@ class ReplayBuffer(Reading, Changing):
         size, timeout = checks.integer("size", size, 0), checks.seconds("timeout", timeout)
         pacing.wait_for_size(self._handle.store(), size, timeout)
 
+    def add(
+        self,
+        row: Mapping[str, Value] | None = None,
+        /,
+        *,
+        priority: ArrayLike | None = None,
+        **fields: Value,
+    ) -> int:
+        """Store one row, as the next step of this thread's env.
+
+        Args:
+            row: The values by field: arrays, tensors, lists or numbers. They are copied.
+            priority: For a prioritized buffer. By default the largest so far.
+            **fields: The values as keywords, beside or in place of `row`.
+
+        Returns:
+            The row's id.
+
+        Raises:
+            SchemaError: A key, shape or value does not fit its field. Nothing is stored.
+            ValueError: `priority` is negative or not finite, or the buffer is uniform.
+            TimeoutError: A `RateLimit` ran out of time.
+            MemoryError: The frames need more room, and there is none.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"obs": sr.Field(2), "action": sr.Field((), "int64")})
+            >>> buffer.add(obs=[0.1, 0.2], action=1)
+            0
+        """
+        return self._handle.appender().add(row, fields, priority)
+
+    def extend(
+        self,
+        rows: Mapping[str, Value] | None = None,
+        /,
+        *,
+        priority: ArrayLike | None = None,
+        **fields: Value,
+    ) -> np.ndarray:
+        """Store consecutive steps of this thread's env. For a step of many envs, use `writer`.
+
+        Args:
+            rows: The values by field, each with a leading axis for the steps.
+            priority: One number, or one for each row. By default the largest so far.
+            **fields: The values as keywords, beside or in place of `rows`.
+
+        Returns:
+            The rows' ids.
+
+        Raises:
+            SchemaError: A key, shape or value does not fit its field. No row is stored.
+            ValueError: A priority is negative or not finite, or the buffer is uniform.
+            TimeoutError: A `RateLimit` ran out of time.
+            MemoryError: The frames need more room, and there is none.
+        """
+        return self._handle.appender().extend(rows, fields, priority)
+
+    def end_episode(self) -> None:
+        """End the episode that this thread's `add` and `extend` write, as if truncated."""
+        self._handle.appender().end_episodes()
+
+    def writer(self, num_envs: int, *, autoreset: Literal["next_step"] | None) -> Writer:
+        """Make a `Writer`, which stores steps of a vector env and keeps its envs apart.
+
+        Args:
+            num_envs: How many envs there are.
+            autoreset: With "next_step", Gymnasium's default, an env's row after a flag is only a
+                reset and is dropped. With `None` every row is a transition.
+
+        Returns:
+            The writer, for use in this process.
+
+        Raises:
+            ValueError: "next_step" is given and the buffer has no flag.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"reward": sr.Field(), "done": sr.Field((), bool)})
+            >>> writer = buffer.writer(2, autoreset="next_step")
+            >>> writer.add(reward=[1, 1], done=[True, False]).tolist()
+            [0, 1]
+            >>> writer.add(reward=[0, 1], done=[False, False]).tolist()
+            [-1, 2]
+        """
+        return Writer(self._handle, num_envs, autoreset)
+
+    def update(
+        self, ids: ArrayLike, rows: Mapping[str, Value] | None = None, /, **fields: Value
+    ) -> int:
+        """Change mutable fields of stored rows. A reader gets all of a row's change or none of it.
+
+        Args:
+            ids: Of any shape. Padding (-1) and rows that are gone are skipped. Of a repeated id
+                the last wins.
+            rows: New values for any of the mutable fields, each with the shape of `ids` in front.
+            **fields: The values as keywords, beside or in place of `rows`.
+
+        Returns:
+            How many rows were changed.
+
+        Raises:
+            SchemaError: A field is not mutable, or a value does not fit it. Nothing is changed.
+            ValueError: An id was never issued. Nothing is changed.
+            ReplayError: Another process stays paused in its update of one of the rows.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> fields = {"reward": sr.Field(), "value": sr.Field(mutable=True)}
+            >>> buffer = sr.ReplayBuffer(10, fields)
+            >>> ids = buffer.extend(reward=[1, 2])
+            >>> buffer.update(ids, value=[3, 2])
+            2
+        """
+        return updates.update(self._handle.context(), ids, rows, fields)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        """Set the priorities of stored rows.
+
+        Args:
+            ids: Usually `batch.ids`. Padding (-1) and rows that are gone are skipped. Of a repeated
+                id the last wins.
+            priorities: A number of at least 0 for each id, usually the absolute TD error. It may be
+                a tensor on any device.
+
+        Returns:
+            How many of the values were applied.
+
+        Raises:
+            ValueError: A priority is negative, not finite or too large, an id was never issued, or
+                the buffer is uniform. Nothing is changed.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"x": sr.Field()}, priority=sr.Proportional())
+            >>> ids = buffer.extend(x=[1, 2])
+            >>> buffer.update_priorities(ids, [0.5, 4.0])
+            2
+        """
+        return row_priorities.update(self._handle.context(), ids, priorities)
+
+    def priorities(self, ids: ArrayLike) -> np.ndarray:
+        """The priorities of some rows.
+
+        Args:
+            ids: Of any shape.
+
+        Returns:
+            A float32 for each id, and NaN for a row that is gone.
+
+        Raises:
+            ValueError: An id was never issued, or the buffer is uniform.
+        """
+        return row_priorities.read(self._handle.context(), ids)
+
+    def clear(self) -> None:
+        """Drop all rows, also while others write. Ids and counters go on."""
+        context = self._handle.sequential_context()
+        upkeep.tidy.run(context.address, 2 * MAX_ID, 0, 0)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float = 0.4,
+        n_step: int = 1,
+        gamma: float | None = None,
+        replace: bool = True,
+        latest: int | None = None,
+        keys: Iterable[str] | None = None,
+        seed: int | None = None,
+        future: Future | None = None,
+        hindsight: Hindsight | None = None,
+    ) -> Batch:
+        """Draw rows or n-step transitions, by priority if the buffer has one.
+
+        Args:
+            batch_size: How many.
+            beta: The exponent of the importance weights, from 0 to 1.
+            n_step: How many steps a transition spans, or fewer where its episode ends.
+            gamma: The discount. With it, `reward` is the discounted sum over those steps, the flags
+                and `next_` fields come from the last, and the batch has `discount` and `steps`.
+            replace: Whether a row may come more than once.
+            latest: Draw uniformly from only this many of the newest rows.
+            keys: The top-level fields to fetch, or `None` for all.
+            seed: Makes the draw depend only on this number and on the stored rows and priorities.
+            future: Also fetch a later row of each row's episode.
+            hindsight: Give some rows a goal that their episode reached.
+
+        Returns:
+            A batch whose fields have the shape `(batch_size, ...)`.
+
+        Raises:
+            EmptyError: There is nothing to draw, or too little for `replace=False`.
+            ValueError: An argument is out of range, or needs a field that the buffer lacks.
+            TimeoutError: A `RateLimit` ran out of time.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"reward": sr.Field(), "done": sr.Field((), bool)})
+            >>> _ = buffer.extend(reward=[1, 1, 1], done=[False, False, True])
+            >>> batch = buffer.sample(32, n_step=2, gamma=0.5)
+            >>> batch["reward"].shape, float(batch["reward"].max())
+            ((32,), 1.5)
+        """
+        keys, returns = None if keys is None else frozen(keys), gamma is not None
+        call = None, for_rows, batch_size, keys, n_step, returns, future, hindsight, replace, latest
+        return self._samplers.draw(call, beta, gamma, seed)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int | None,
+        *,
+        burn_in: int = 0,
+        by: Literal["step", "episode"] = "step",
+        cross_episodes: bool = False,
+        beta: float = 0.4,
+        replace: bool = True,
+        latest: int | None = None,
+        keys: Iterable[str] | None = None,
+        seed: int | None = None,
+        pad: bool = True,
+    ) -> Batch:
+        """Draw windows of consecutive steps of one env, or whole episodes.
+
+        Args:
+            batch_size: How many windows.
+            length: The steps from the drawn row on, or `None` for whole episodes.
+            burn_in: The steps before the drawn row, which is thus in column `burn_in`.
+            by: With "step", rows are drawn as by `sample`. With "episode", finished episodes are
+                equally likely, and the row is any stored one that leaves `length` steps.
+            cross_episodes: Whether a window runs on into the env's neighbouring episodes.
+            beta: The exponent of the importance weights, from 0 to 1.
+            replace: Whether a row, or with `by="episode"` an episode, may come more than once.
+            latest: Draw uniformly from only this many of the newest rows or episodes.
+            keys: The top-level fields to fetch, or `None` for all.
+            seed: Makes the draw depend only on this number and on the stored rows and priorities.
+            pad: Whether missing steps are zeros. If not, only complete windows are drawn.
+
+        Returns:
+            A batch whose fields have the shape `(batch_size, burn_in + length, ...)`, with `mask`
+            and `first` for each step and `weights` for each window.
+
+        Raises:
+            EmptyError: There is nothing to draw, or too little for `replace=False`.
+            ValueError: An argument is out of range, or `length=None` does not go with the others,
+                or with episodes so long that the buffer seldom holds them whole.
+            TimeoutError: A `RateLimit` ran out of time.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"x": sr.Field()})
+            >>> _ = buffer.extend(x=[1, 2, 3])
+            >>> buffer.sample_sequences(1, 3, pad=False)["x"].tolist()
+            [[1.0, 2.0, 3.0]]
+        """
+        keys, form = None if keys is None else frozen(keys), (length, burn_in, by, cross_episodes)
+        call = None, for_windows, batch_size, keys, *form, pad, replace, latest
+        return self._samplers.draw(call, beta, None, seed)
+
+    def sample_starts(
+        self, batch_size: int | None = None, *, keys: Iterable[str] | None = None
+    ) -> Batch:
+        """Draw first rows of episodes, finished or not, uniformly.
+
+        Args:
+            batch_size: How many, or `None` for all of them, oldest first.
+            keys: The top-level fields to fetch, or `None` for all.
+
+        Returns:
+            A batch of rows.
+
+        Raises:
+            EmptyError: `batch_size` is given and no first row is stored.
+        """
+        if batch_size is not None:
+            return self._samplers.draw(
+                (None, for_starts, batch_size, names_in(keys)), 0.0, None, None
+            )
+        with self._samplers.borrowed() as sampler:
+            return reads.all_starts(sampler, keys)
+
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        keys: Iterable[str] | None = None,
+        seed: int | None = None,
+        future: Future | None = None,
+        hindsight: Hindsight | None = None,
+    ) -> Batch:
+        """The rows with these ids, in this order.
+
+        Args:
+            ids: Of any shape.
+            n_step: As for `sample`.
+            gamma: As for `sample`.
+            keys: The top-level fields to fetch, or `None` for all.
+            seed: Fixes what `future` and `hindsight` choose at random.
+            future: As for `sample`.
+            hindsight: As for `sample`.
+
+        Returns:
+            A batch whose fields have the shape of `ids` in front.
+
+        Raises:
+            KeyError: A row is gone.
+            ValueError: An id was never issued, or an argument is out of range.
+        """
+        ids = np.atleast_1d(values.as_ids("ids", ids))
+        arguments = names_in(keys), n_step, gamma is not None, future, hindsight
+        with self._samplers.borrowed() as sampler:
+            return reads.get(sampler, ids, arguments, gamma, seed)
+
+    def latest(self, n: int | None = None, *, keys: Iterable[str] | None = None) -> Batch:
+        """The newest rows, oldest first.
+
+        Args:
+            n: How many at most, or `None` for all.
+            keys: The top-level fields to fetch, or `None` for all.
+
+        Returns:
+            A batch, which may have no rows.
+        """
+        with self._samplers.borrowed() as sampler:
+            return reads.latest(sampler, n, keys)
+
+    def epoch(
+        self,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        keys: Iterable[str] | None = None,
+    ) -> Iterator[Batch]:
+        """Go once over the rows stored now. Those that are overwritten first are skipped.
+
+        Args:
+            batch_size: The rows in each batch.
+            shuffle: Whether the order is random, or oldest first.
+            drop_last: Whether to leave out a last batch that is short.
+            keys: The top-level fields to fetch, or `None` for all.
+
+        Returns:
+            An iterator of batches.
+        """
+        return reads.epoch(self._samplers, batch_size, shuffle, drop_last, keys)
+
     def extend_from(self, other: "ReplayBuffer", latest: int | None = None) -> None:
         """Add the rows of another buffer, with their episodes and priorities, under new ids.
 
@@ -221,7 +576,7 @@ class ReplayBuffer(Reading, Changing):
             raise ValueError(
                 f"other must be a ReplayBuffer, got {type(other).__name__}; for arrays use extend()"
             )
-        with other._handle.sampler() as sampler:
+        with other._samplers.borrowed() as sampler:
             merge.extend_from(self._handle.appender(), sampler, latest)
 
     def save(
@@ -293,6 +648,7 @@ class ReplayBuffer(Reading, Changing):
         self._name, self._path, self._file = store.block.name, store.block.path, store.block.file
         self._settings, self._token = store.settings, store.token
         self._handle = Handle(store, seed, seated)
+        self._samplers = samplers_of(self._handle)
         return self
 
 
