@@ -1,6 +1,7 @@
 """`make gpu`: the CUDA tests and benchmarks, and the scaling of writers, in one report.
 
 It needs only NumPy, Numba, multiprocess, torch and pytest, and no install of the package.
+Where ALE and TensorBoard are installed, it also times the Rainbow example.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from benchmarks.results import Conditions, Results
 from benchmarks.run import measure
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = ("transfer", "loader", "writers")
+SECTIONS = ("transfer", "loader", "writers", "rainbow")
 MARKERS = "cuda or in_place_of_cuda"
 
 # What is not done by then is given up and reported, so that the whole takes under 8 minutes.

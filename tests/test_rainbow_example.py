@@ -6,7 +6,9 @@ import fcntl
 import functools
 import json
 import os
+import re
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional
 
 import shmreplay as sr
+from benchmarks import gpu
 
 pytestmark = examples.warnings_are_errors
 
@@ -238,3 +241,18 @@ def test_a_wrong_option_is_named(rainbow, capsys, option, message):
     with pytest.raises(SystemExit):
         rainbow.main([option])
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_make_gpu_times_the_200m_preset_where_ale_is_installed(monkeypatch, tmp_path, installed):
+    assert "rainbow" in gpu.SECTIONS
+    monkeypatch.setattr(gpu, "SECTIONS", ("rainbow",))
+    monkeypatch.setattr(gpu, "run_tests", lambda: (True, ""))
+    if not installed:
+        monkeypatch.setitem(sys.modules, "ale_py", None)
+
+    gpu.main(["--quick", "--output", str(tmp_path / "gpu.md")])
+
+    text = (tmp_path / "gpu.md").read_text(encoding="utf-8")
+    assert bool(re.search(r"\d frames/s.*learner waits[^\n]*\d %", text, re.S)) == installed
+    assert ("left out: no ale_py" in text) != installed
