@@ -48,6 +48,8 @@ def _start() -> None:
     global _connection
     if not sys.executable or getattr(sys, "frozen", False):  # It would start the program again.
         return
+    if os.getpid() == 1:  # It would be this process's child, and be killed with the container.
+        return
     _disconnect()
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, theirs:

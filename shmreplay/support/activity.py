@@ -43,6 +43,14 @@ def beat() -> None:
 def is_repeating_imports() -> bool:
     """Whether this is a spawned process that is still importing what its parent had imported."""
     libraries = filter(None, map(sys.modules.get, ("multiprocessing", "multiprocess")))
-    return is_loading_target or any(
+    is_starting = is_loading_target or any(
         getattr(library.current_process(), "_inheriting", False) for library in libraries
+    )
+    # It also unpickles its arguments then, and a buffer that one of those makes is its own.
+    return is_starting and (
+        sys.modules.get("__mp_main__") is not sys.modules["__main__"]
+        or any(
+            getattr(getattr(module, "__spec__", None), "_initializing", False)
+            for module in list(sys.modules.values())
+        )
     )

@@ -94,15 +94,20 @@ demos, buffer = (sr.ReplayBuffer(8, {"x": sr.Field()}) for _ in range(2))
 demos.add(x=5)
 attached = sr.ReplayBuffer.attach(os.environ.setdefault("BUFFER", buffer.name))
 
-def collect(collector=None):
+class Agent:
+    def __reduce__(self):
+        return sr.ReplayBuffer, (8, {"x": sr.Field()})
+
+def collect(collector, own):
+    own.add(x=1)
     attached.add(x=demos.sample(1)["x"][0])
     sr.ReplayBuffer(8, {"x": sr.Field()}).add(x=1)
     buffer.add(x=1)
 
 if __name__ == "__main__":
-    process = multiprocessing.get_context("spawn").Process(target=collect)
+    process = multiprocessing.get_context("spawn").Process(target=collect, args=(None, Agent()))
     process.start(), process.join()
-    with sr.Collectors(collect, 1) as collectors:
+    with sr.Collectors(collect, 1, args=(Agent(),)) as collectors:
         try:
             collectors.join(90)
         finally:
@@ -316,6 +321,17 @@ def test_a_write_to_a_buffer_that_a_child_made_by_importing_the_script_raises(st
 
     assert output == "[5. 5.]\n" and "CollectorError" in errors
     assert len(re.findall(r"buffer.add\(x=1\)\n(?s:.*?)made its own buffer.*args", errors)) == 2
+
+
+def test_weights_that_a_targets_module_makes_at_its_import_are_refused_too(start, tmp_path):
+    (tmp_path / "jobs.py").write_text(
+        "import numpy as np, shmreplay as sr\n"
+        "weights = sr.SharedWeights({'w': 1.0})\n"
+        "def collect(collector): weights.pull({'w': np.zeros(())})"
+    )
+    source = "import jobs\nwith jobs.sr.Collectors(jobs.collect, 1) as run: run.join(90)"
+
+    assert "made its own weights" in start(source, "command").communicate(timeout=PATIENCE)[1]
 
 
 def test_a_decorator_is_never_dropped(start, tmp_path):
