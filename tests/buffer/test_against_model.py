@@ -155,7 +155,8 @@ class BufferMachine(Reads, RuleBasedStateMachine):
 
 @pytest.mark.filterwarnings("ignore:.*break", "ignore:long episodes")
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_buffer_agrees_with_the_model(layout):
+def test_buffer_agrees_with_the_model(layout, monkeypatch):
+    monkeypatch.setattr("shmreplay.kernels.layout.SPARE_STACKS", 0)  # Plain frames then overflow.
     run_state_machine_as_test(
         lambda: BufferMachine(LAYOUTS[layout]),
         settings=settings(max_examples=16, stateful_step_count=30),

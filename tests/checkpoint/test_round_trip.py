@@ -109,28 +109,46 @@ def test_smaller_ring_keeps_rows_that_share_a_much_older_frame(make_buffer, path
     np.testing.assert_array_equal(loaded.latest()["obs"], buffer.latest(10)["obs"])
 
 
-def test_smaller_ring_without_room_for_the_frames_warns_and_keeps_the_newest(make_buffer, path):
-    roomy = make_buffer(10_000, {"obs": sr.Frames(4, "int32", stack=4)})
-    roomy.extend(obs=np.arange(4000).reshape(1000, 4))
+@pytest.mark.parametrize("capacity", [1, 90, 500, 1000, 5000])
+@pytest.mark.parametrize("saved_capacity", [1000, 10_000])
+def test_any_capacity_keeps_every_row_that_fits(make_buffer, path, saved_capacity, capacity):
+    fields = {
+        "obs": sr.Frames(4, "int32", stack=4),
+        "wide": sr.Frames((2, 75), "int32", stack=2),
+        "packed": sr.Frames(4, "int32", stack=2, compress=True),
+    }
+    numbers = np.arange(4 * 3000).reshape(-1, 4)
+    values = {"obs": numbers, "wide": numbers[:, :2, None].repeat(75, axis=2), "packed": numbers}
+    saved = make_buffer(saved_capacity, fields)
+    saved.extend({name: value[:1000] for name, value in values.items()})
 
-    with pytest.warns(UserWarning, match="spare"):
-        loaded = reloaded(roomy, path, capacity=500)
+    loaded = reloaded(saved, path, capacity=capacity)
 
-    assert 100 < len(loaded) < 500
-    np.testing.assert_array_equal(loaded.latest()["obs"], roomy.latest(len(loaded))["obs"])
+    for end in range(1000, 3001, 500):  # Loaded frames stay while new ones come.
+        expected = {name: value[max(end - capacity, 0) : end] for name, value in values.items()}
+        np.testing.assert_equal(dict(loaded.latest()), expected)
+        assert len(loaded) == min(capacity, end)
+        loaded.extend({name: value[end : end + 500] for name, value in values.items()})
 
 
-def test_loaded_frames_expire_their_rows_when_they_are_overwritten(make_buffer, path):
-    buffer = make_buffer(1000, {"obs": sr.Frames(4, "int32", stack=4)})
-    stacks = np.arange(2000).reshape(500, 4)
-    buffer.extend(obs=stacks[:200])
+def test_ids_without_a_row_after_the_last_take_no_capacity(make_buffer, path):
+    buffer = make_buffer(100, {"x": sr.Field()})
+    buffer.extend(x=np.arange(10))
+    buffer._handle.store().control[HEAD] += 5
+
+    assert reloaded(buffer, path, capacity=10).latest()["x"].tolist() == list(range(10))
+
+
+def test_len_leaves_out_each_gap_for_as_long_as_it_is_in_the_ring(make_buffer, path):
+    buffer = make_buffer(20, {"x": sr.Field()})
+    for _ in range(4):
+        buffer.extend(x=np.arange(3))
+        buffer._handle.store().control[HEAD] += 2
     loaded = reloaded(buffer, path)
 
-    with pytest.warns(UserWarning, match="spare"):
-        loaded.extend(obs=stacks[200:])
-
-    assert len(loaded) == len(loaded.ids()) < 500
-    np.testing.assert_array_equal(loaded.latest()["obs"], stacks[-len(loaded) :])
+    for _ in range(22):
+        assert len(loaded) == len(loaded.ids())
+        loaded.add(x=0)
 
 
 def test_large_ids_and_the_gaps_between_them_are_kept(make_buffer, path):
@@ -218,5 +236,18 @@ def test_bad_paths_and_capacities_are_refused(played, path, tmp_path):
 def test_capacity_below_the_saved_rate_limit_names_a_remedy(make_buffer, path):
     buffer = make_buffer(100, {"x": sr.Field()}, rate_limit=sr.RateLimit(1, min_size=50))
 
-    with pytest.raises(ValueError, match=r"min_size=50.*extend_from"):
+    with pytest.raises(ValueError, match=r"min_size=50.*rate_limit="):
         reloaded(buffer, path, capacity=10)
+
+
+@pytest.mark.parametrize("limit", [None, sr.RateLimit(3, min_size=5)])
+def test_load_takes_another_rate_limit(make_buffer, path, limit):
+    buffer = make_buffer(100, {"x": sr.Field()}, rate_limit=sr.RateLimit(1, min_size=50))
+    buffer.extend(x=np.arange(20))
+
+    loaded = reloaded(buffer, path, capacity=10, rate_limit=limit)
+
+    assert loaded.stats()["rate_limit"] == (limit and vars(limit))
+    assert loaded.sample(4)["x"].min() >= 10
+    with pytest.raises(ValueError, match="rate_limit"):
+        reloaded(buffer, path, rate_limit="none")

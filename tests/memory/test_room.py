@@ -111,6 +111,17 @@ LIMITS = {
     "own group": V2 | group(2, "job/step", 36 * MIB),
     "ancestor": V2 | group(2, "job/step", "max") | group(2, "job", 36 * MIB),
     "container root": V2 | group(2, "", 36 * MIB),
+    "memory.high": V2 | group(2, "job", "max") | {"cgroup/job/memory.high": 36 * MIB},
+    "slab": V2
+    | group(2, "job", 36 * MIB)
+    | {"cgroup/job/memory.stat": f"inactive_file 0\nactive_file 0\nslab_reclaimable {10 * MIB}"},
+    "slab in version 1": V1
+    | group(1, "job", 32 * MIB)
+    | {
+        "cgroup/memory/job/memory.kmem.usage_in_bytes": 7 * MIB,
+        "proc/meminfo": "MemAvailable: 999999 kB\nSwapFree: 0 kB\nSUnreclaim: 1024 kB\n"
+        "PageTables: 1024 kB\nKernelStack: 1024 kB",
+    },
     "version 1": V1 | group(1, "job/step", 2**63 - 4096) | group(1, "job", 36 * MIB),
     "no cgroup": {"proc/meminfo": "MemAvailable: 12288 kB\nSwapFree: 4096 kB"},
 }
@@ -123,6 +134,28 @@ def test_the_tightest_memory_limit_refuses_a_buffer(machine, make_buffer, limit)
         make_buffer(20, MEGABYTE_ROWS)
     assert amounts(str(error.value))[1] == 16 * MIB
     assert make_buffer(10, MEGABYTE_ROWS).capacity == 10
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (V2 | group(2, "job", 320 * MIB), 320 - 20 - 128),
+        (V2 | group(2, "job", 2000 * MIB) | {"proc/meminfo": ""}, 2000 - 20 - 200),
+        ({"proc/meminfo": "MemTotal: 10240000 kB\nMemAvailable: 3072000 kB\nSwapFree: 0 kB"}, 2000),
+    ],
+)
+def test_growth_leaves_a_tenth_of_each_limit_and_at_least_128_mib(machine, files, expected):
+    machine(files)
+
+    assert room.free_to_grow() == pytest.approx(expected * MIB)
+
+
+def test_a_directorys_name_stays_text_in_the_errors(tmp_path):
+    (directory := tmp_path / "a\x1b[2J").mkdir()
+    with pytest.raises(MemoryError) as error:
+        sr.ReplayBuffer(2**30, MEGABYTE_ROWS, directory=directory)
+
+    assert str(error.value).isprintable() and room.why_full(str(directory), 1).isprintable()
 
 
 def test_a_block_on_a_disk_may_exceed_the_memory_limit(machine, make_buffer, tmp_path):

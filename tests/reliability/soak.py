@@ -253,7 +253,9 @@ class Soak:
 def soak(seconds, seed, plain=False):
     """Return the figures of a run, or raise `AssertionError` at the first broken promise."""
     kernels.warm_up()
-    declared = fields(*STACK, compress=not plain, mutable=not plain)
+    declared = fields(
+        *STACK, spare=0, compress=not plain, mutable=not plain
+    )  # So plain ones overflow.
     with (
         tempfile.TemporaryDirectory() as folder,
         sr.ReplayBuffer(CAPACITY, declared, priority=sr.Proportional(), seed=seed) as buffer,

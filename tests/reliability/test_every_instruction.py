@@ -13,6 +13,7 @@ from support.self_checking import GAMMA, check, fields, notes, rows
 from support.stepping import Stepped, can_step
 
 import shmreplay as sr
+from shmreplay.store import context, updates
 from shmreplay.store.seats import claim_of
 
 CAPACITY = 40
@@ -30,6 +31,7 @@ THREE_TREES = sr.Proportional(alpha=1, eps=0, normalize="buffer", initial="max_s
 KINDS = {
     "plain": {},
     "three_trees": {"priority": THREE_TREES},
+    "overflowing": {},
     "compressed": {"compress": True},
     "mutable": {"mutable": True},
 }
@@ -40,7 +42,9 @@ def of_kinds(*kinds):
 
 
 @pytest.fixture
-def buffer(request, make_buffer, tmp_path):
+def buffer(request, make_buffer, tmp_path, monkeypatch):
+    if getattr(request, "param", None) == "overflowing":
+        monkeypatch.setattr(context, "_PROBES", 0)  # As if every slot were in use.
     options = {"priority": sr.Proportional(alpha=1, eps=0)} | KINDS[
         getattr(request, "param", "plain")
     ]
@@ -66,7 +70,7 @@ def adder(buffer):
 
 
 def newcomer(buffer):
-    """Adds a first row as a new thread would, so that it takes over two segments of the heap."""
+    """Adds a first row as a new thread would, so that it shares no frame."""
     row, acknowledged = rows(1, 0), shared_array(1)
 
     def start_over(row_id):
@@ -126,6 +130,7 @@ def assert_rows_stay(insides, acknowledged):
         *itertools.product([adder, updater, clearer, repairer], ["three_trees"]),
         (adder, "compressed"),
         (newcomer, "compressed"),
+        (newcomer, "overflowing"),
         (changer, "mutable"),
     ],
     indirect=["buffer"],
@@ -161,8 +166,9 @@ def test_a_kill_at_any_instruction_is_mended_by_the_next_call(buffer, tmp_path, 
         (adder, "plain", LAP),
         (adder, "compressed", LAP),
         (newcomer, "compressed", LAP),
+        (adder, "overflowing", LAP),
     ],
-    ids=["a_few_rows", "a_lap", "compressed", "taking_a_segment"],
+    ids=["a_few_rows", "a_lap", "compressed", "new_stream", "overflowing"],
     indirect=["buffer"],
 )
 def test_a_writer_paused_at_any_instruction_delays_and_damages_nothing(start, buffer, meanwhile):
@@ -177,15 +183,58 @@ def test_a_writer_paused_at_any_instruction_delays_and_damages_nothing(start, bu
             assert insides.is_mended()
 
 
+def test_a_frame_that_is_shared_at_any_instruction_of_taking_its_slot_stays(buffer):
+    insides, slow = Insides(buffer), buffer.writer(1, autoreset=None)
+    head, slots = insides.frame_heads[0], len(insides.tags[0])
+    first, second, lap = rows([3], 0), rows([3], 1), rows(0, np.arange(CAPACITY))
+
+    def aim_at_the_slow_streams_frame():
+        slow.add(first)
+        newest = head[0] - 1
+        buffer.extend(lap)  # Now no row uses it.
+        head[0] = newest + slots
+
+    child, _ = newcomer(buffer)
+    with child:
+        for finish in child.pauses(before=aim_at_the_slow_streams_frame):
+            shared = slow.add(second)
+            finish()
+            assert check(buffer.get(shared)) == 1
+
+
+def test_a_frame_whose_slot_is_taken_at_any_instruction_of_sharing_it_is_stored_again(buffer):
+    insides = Insides(buffer)
+    head, slots = insides.frame_heads[0], len(insides.tags[0])
+    lap, other, newest = rows(0, np.arange(CAPACITY)), rows(2, np.arange(2)), shared_array(1)
+
+    def leave_its_frames_unused():
+        newest[0] = head[0] - 1
+        buffer.extend(lap)
+
+    child, its_id = adder(buffer)
+    with child:
+        for finish in child.pauses(before=leave_its_frames_unused):
+            head[0] = newest[0] + slots - 1
+            buffer.extend(other)
+            head[0] += slots
+            finish()
+            assert check(buffer.get(its_id)) == 1
+
+
 @of_kinds("mutable")
-def test_a_change_that_is_paused_at_any_instruction_is_whole_and_holds_up_nobody(buffer):
+def test_a_change_that_is_paused_at_any_instruction_is_whole_and_blocks_one_row(
+    buffer, monkeypatch
+):
+    monkeypatch.setattr(updates, "PATIENCE", 0)
     insides = Insides(buffer)
     child, ids = changer(buffer)
     with child:
         for finish in child.pauses():
             seen = buffer.get(ids)
-            assert check(seen) == 2 and buffer.update(ids, notes(0, seen["step"], -7)) >= 1
-            check(buffer.get(ids))
+            assert check(seen) == 2
+            with contextlib.suppress(sr.ReplayError):
+                assert buffer.update(ids, notes(0, seen["step"], -7)) == 2
+            assert check(after := buffer.get(ids)) == 2 and -7 in after["salt"]
             finish()
             assert check(buffer.get(ids)) == 2 and insides.is_mended()
 
@@ -263,8 +312,9 @@ def test_the_largest_priority_is_never_lost_to_a_race(buffer):
         (lambda buffer: buffer.sample(2, n_step=3, gamma=GAMMA), "plain"),
         (lambda buffer: buffer.sample_sequences(1, 2, burn_in=1), "plain"),
         (lambda buffer: buffer.sample(2, n_step=3, gamma=GAMMA), "compressed"),
+        (lambda buffer: buffer.sample(2, n_step=3, gamma=GAMMA), "overflowing"),
     ],
-    ids=["n_step", "sequences", "compressed"],
+    ids=["n_step", "sequences", "compressed", "overflowing"],
     indirect=["buffer"],
 )
 def test_a_reader_that_is_lapped_at_any_instruction_gets_whole_rows(buffer, read):

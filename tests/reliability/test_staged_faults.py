@@ -174,16 +174,14 @@ def test_many_envs_on_1000_spare_frames_do_not_rewrite_them(make_buffer, envs):
     assert np.array_equal(buffer.latest()["obs"], stacks[:-1].reshape(-1, 4)[-10_000:])
 
 
-def test_with_more_envs_than_frame_room_rows_stay_right_and_a_warning_names_spare(make_buffer):
+def test_more_envs_than_spare_frames_cost_no_row(make_buffer):
     shape, streams = (4, 2), np.arange(900)
     buffer = make_buffer(1000, fields(*shape, spare=0))
     writer = buffer.writer(len(streams), autoreset=None)
-    with pytest.warns(UserWarning, match="spare") as caught:
-        for step in range(20):
-            writer.add(rows(streams, step, shape))
+    for step in range(20):
+        writer.add(rows(streams, step, shape))
 
-    assert len(caught) == 1
-    assert 0 < check(buffer.latest()) == len(buffer) < 1000
+    assert check(buffer.latest()) == len(buffer) == 1000
 
 
 @pytest.mark.parametrize("zero_padded", [False, True])

@@ -391,3 +391,31 @@ def test_a_masked_array_is_refused_only_if_it_hides_a_value(make_buffer, wrap):
 def test_a_vector_step_given_to_add_points_to_writer(make_buffer):
     with pytest.raises(sr.SchemaError, match=r"writer\(8, .*extend"):
         make_buffer(4, {"x": sr.Field(3)}).add(x=np.zeros((8, 3)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("flag", ["terminated", "truncated", "done"])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf])
+def test_a_float_flag_that_is_not_finite_is_refused(make_buffer, dtype, flag, bad):
+    buffer = make_buffer(8, {flag: sr.Field((), dtype)})
+    writer = buffer.writer(3, autoreset=None)
+    for given in ([0, 0, bad], np.array([0, bad, 0], dtype), torch.tensor([bad, 0, 0])):
+        for call in (buffer.extend, writer.add):
+            with pytest.raises(sr.SchemaError, match=f"'{flag}'.*NaN"):
+                call({flag: given})
+    with pytest.raises(sr.SchemaError, match="NaN"):
+        buffer.add({flag: bad})
+
+    assert len(buffer) == 0
+    buffer.extend({flag: np.array([0, 1, np.finfo(dtype).max, -1], dtype)})
+    assert len(buffer) == 4
+
+
+def test_nan_is_refused_in_any_agents_flag_and_kept_in_other_fields(make_buffer):
+    buffer = make_buffer(8, {"terminated": sr.Field(3), "reward": sr.Field()})
+    with pytest.raises(sr.SchemaError, match="NaN"):
+        buffer.extend(terminated=[[0, 0, 0], [0, 0, np.nan]], reward=[0, 0])
+
+    buffer.add(terminated=[0, 0, 0], reward=np.nan)
+
+    assert np.isnan(buffer.latest()["reward"]).tolist() == [True]

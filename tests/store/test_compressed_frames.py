@@ -1,7 +1,7 @@
 """`compress=True`: the same bytes come back, and memory follows the data."""
 
+import itertools
 import os
-import resource
 import signal
 
 import numpy as np
@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from support import films
 from support.films import assert_holds_the_end_of, record, screens
 from support.insides import Insides
-from support.processes import Child, python, run, with_small_shm
+from support.processes import Child
 
 import shmreplay as sr
-from shmreplay.memory import room
 from shmreplay.store import heap
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -117,16 +116,6 @@ def test_another_handle_reads_frames_in_pages_that_came_after_it_attached(make_b
         assert_holds_the_end_of(early, film)
 
 
-def fill_past_the_room(buffer):
-    film = films.noise(1500)
-    with pytest.warns(
-        UserWarning, match=r"expire early. A row needs about [78],\d\d\d bytes"
-    ) as caught:
-        record(buffer, film)
-    assert len(caught) == 1 and 200 < len(buffer) == len(buffer.ids()) < 600
-    assert_holds_the_end_of(buffer, film)
-
-
 def test_rows_that_bring_more_frames_than_a_segment_holds_take_only_their_room(make_buffer):
     clips = np.random.default_rng(0).integers(0, 256, (200, 40, 32, 32), np.uint8)
     buffer = make_buffer(200, {"obs": sr.Frames(clips.shape[1:], stack=40, compress=True)})
@@ -150,39 +139,20 @@ def test_a_handle_for_each_episode_takes_no_more_room_than_one_for_all(make_buff
     assert buffer.nbytes == empty
 
 
-def test_on_a_full_file_system_the_oldest_rows_expire_with_one_warning():
-    if not (container := with_small_shm("4m")):
-        pytest.skip("needs a private mount namespace")
-    source = """
-        import sys
-        sys.path[:0] = sys.argv[1:]
-        from test_compressed_frames import fill_past_the_room, screens, sr
-        fill_past_the_room(sr.ReplayBuffer(1000, screens()))
-    """
-    here = os.path.dirname(__file__)
+@pytest.mark.parametrize("film", [films.noise, films.game])
+def test_many_writers_of_large_frames_take_little_more_than_their_frames(make_buffer, film):
+    frames = np.tile(film(7)[:, 0], (1, 6, 6))
+    screen = sr.Frames(frames.shape[1:], compress=True)
+    buffer = make_buffer(192, {"obs": screen, "next_obs": screen})
+    handles = [sr.ReplayBuffer.attach(buffer.name) for _ in range(32)]
 
-    result = run(python(source, here, os.path.dirname(here), prefix=container))
+    for obs, next_obs in itertools.pairwise(frames):
+        for handle in handles:
+            handle.add(obs=obs, next_obs=next_obs)
 
-    assert result.returncode == 0, result.stderr
-
-
-def test_so_they_do_under_a_quota(make_buffer, tmp_path):
-    def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, resource.RLIM_INFINITY))
-        fill_past_the_room(buffer)
-
-    buffer = record(make_buffer(1000, screens(), directory=tmp_path), films.noise(5))
-    with Child(fill) as child:
-        assert child.join() == 0
-
-
-def test_so_they_do_in_a_full_cgroup_until_room_comes_back(make_buffer, monkeypatch):
-    buffer = make_buffer(1000, screens())
-    with monkeypatch.context() as patch:
-        patch.setattr(room, "free_memory", lambda: (36 << 20) - buffer.nbytes)
-        fill_past_the_room(buffer)
-
-    assert len(record(buffer, films.noise(1100))) == 1000
+    stored = 32 * (frames.nbytes if film is films.noise else frames[0].nbytes)
+    assert buffer.nbytes < 1.05 * stored + (16 << 20)
+    assert np.array_equal(buffer.latest()["next_obs"], frames[1:].repeat(32, axis=0))
 
 
 @pytest.mark.parametrize("appended", [0, 0.5, 1], ids=["before", "halfway", "after"])

@@ -1,7 +1,5 @@
 """Stacks come back as they were given, with each frame stored once."""
 
-import warnings
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -81,23 +79,41 @@ def test_an_atari_row_takes_little_more_than_one_frame(make_buffer):
     assert (large.nbytes - small.nbytes) / 4000 < 8000
 
 
-def test_frames_that_share_nothing_expire_rows_early_with_one_warning(make_buffer):
-    buffer = make_buffer(20_000, frame_fields((4, 8), stack=4), priority=EXACT)
-    images = np.random.default_rng(0).integers(0, 256, (2, 20_000, 4, 8), np.uint8)
-    rows = step(np.zeros(20_000)) | {"obs": images[0], "next_obs": images[1]}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ids = [
-            buffer.extend({name: value[start : start + 100] for name, value in rows.items()})
-            for start in range(0, 20_000, 100)
-        ]
+def test_frames_that_share_nothing_all_stay_and_take_only_their_room(make_buffer):
+    buffer = make_buffer(5000, frame_fields((4, 200), stack=4), priority=EXACT)
+    images = np.random.default_rng(0).integers(0, 256, (2, 5000, 4, 200), np.uint8)
+    rows = step(np.zeros(5000)) | {"obs": images[0], "next_obs": images[1]}
 
-    assert ["spare" in str(warning.message) for warning in caught] == [True]
-    kept = len(buffer)
-    assert 2000 < kept < 20_000
-    assert_array_equal(buffer.ids(), np.concatenate(ids)[-kept:])
-    assert_array_equal(buffer.latest()["next_obs"], images[1, -kept:])
-    assert np.isin(buffer.sample(1000).ids, buffer.ids()).all()
+    for _ in range(4):
+        ids = buffer.extend(rows)
+
+    assert len(buffer) == 5000 and buffer.nbytes < 1.3 * images.nbytes
+    assert_array_equal(buffer.ids(), ids)
+    assert_array_equal(buffer.latest()["next_obs"], images[1])
+    assert buffer.stats()["frame_ratio"] == 1
+
+
+@pytest.mark.parametrize(("capacity", "envs", "length"), [(2000, 1, 5), (4096, 256, 1000)])
+def test_short_episodes_and_many_envs_fill_the_capacity(make_buffer, capacity, envs, length):
+    frames = sr.Frames(4, "int64", stack=4)
+    buffer = make_buffer(capacity, {"obs": frames, "next_obs": frames})
+    writer, shown = buffer.writer(envs, autoreset=None), []
+    for time in range(3 * capacity // envs):
+        shown.append(10**6 * np.arange(envs)[:, None] + time + 10 * (time // length) + np.arange(4))
+        writer.add(obs=shown[-1], next_obs=shown[-1] + 1)
+        assert len(buffer) == min(capacity, envs * (time + 1))
+
+    buffer.wait(capacity, timeout=0)
+    assert_array_equal(buffer.latest()["obs"], np.concatenate(shown)[-capacity:])
+
+
+def test_a_buffer_whose_frames_fit_its_spare_room_never_grows(make_buffer):
+    buffer = make_buffer(1000, frame_fields(1, dtype="int64"))
+    reserved = buffer.nbytes
+
+    buffer.extend(step(np.arange(10_000)))
+
+    assert buffer.nbytes == reserved
 
 
 @pytest.mark.filterwarnings("error")
@@ -121,7 +137,6 @@ def test_twins_may_be_declared_differently(make_buffer):
 
 
 @pytest.mark.parametrize("stack", [1, 4])
-@pytest.mark.filterwarnings("ignore:the frames need more room")
 def test_a_static_env_among_thousands_costs_no_row(make_buffer, stack):
     def rows_kept(static):
         frames = sr.Frames(stack, "int64", stack=stack)
@@ -134,4 +149,4 @@ def test_a_static_env_among_thousands_costs_no_row(make_buffer, stack):
             kept.append(len(buffer))
         return min(kept[30:])
 
-    assert rows_kept(static=1) >= rows_kept(static=0)
+    assert rows_kept(static=1) == rows_kept(static=0) == 100_000

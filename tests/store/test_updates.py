@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from support.insides import Insides
 from support.processes import Child, shared_array
 from support.rows import STEP, episode
 from support.self_checking import GAMMA, check, fields, notes, rows
 
 import shmreplay as sr
+from shmreplay.kernels.layout import ENTERED, WORD
+from shmreplay.store import updates
 
 MEMORY = {"h": sr.Field(2, mutable=True), "c": sr.Field((), "int16", mutable=True)}
 FIELDS = {"memory": MEMORY} | STEP | {"reward": sr.Field(mutable=True)}
@@ -106,6 +109,45 @@ def test_readers_get_whole_updates_while_two_processes_update_the_same_rows(make
         buffer.save(tmp_path / "saved.npz")
 
     assert check(sr.ReplayBuffer.load(tmp_path / "saved.npz").latest()) == 18
+
+
+def test_two_processes_that_update_different_fields_of_the_same_rows_lose_nothing(make_buffer):
+    buffer = make_buffer(50, dict.fromkeys("ab", sr.Field(64, "int64", mutable=True)))
+    ids = buffer.extend(a=np.zeros((50, 64)))
+
+    def count_up(name):
+        for count in range(1, 3001):
+            assert buffer.update(ids, {name: np.full((50, 64), count)}) == 50
+            assert (buffer.get(ids, keys=[name])[name] == count).all()
+
+    with Child(count_up, "a") as first, Child(count_up, "b") as second:
+        assert first.join() == second.join() == 0
+
+
+def stop_inside_update(buffer, row_id):
+    insides = Insides(buffer)
+    seat, layout = insides.store.seats.own, insides.store.layout
+    insides.seats[seat, ENTERED] += 1
+    insides.rows[row_id % buffer.capacity, layout.version_word // WORD] += seat + 1
+
+
+def test_an_update_goes_past_an_updater_that_died_inside_a_row(buffer):
+    buffer.update([3], reward=[0])
+    with Child(stop_inside_update, buffer, 3) as child:
+        assert child.join() == 0
+
+    assert buffer.update([3, 4, 3], reward=[1, 2, 7]) == 2
+    assert buffer.get([3, 4])["reward"].tolist() == [7, 2]
+
+
+def test_an_updater_that_stays_inside_a_row_is_named_with_that_row(buffer, monkeypatch):
+    monkeypatch.setattr(updates, "PATIENCE", 0.01)
+    with sr.ReplayBuffer.attach(buffer.name) as paused:
+        stop_inside_update(paused, 3)
+        with pytest.raises(sr.ReplayError, match=r"paused.*\[3\]"):
+            buffer.update([3, 4], reward=[1, 2])
+
+    assert buffer.get([3, 4])["reward"].tolist() == [0, 2]
 
 
 def test_a_state_can_be_mutable_unless_it_is_the_observation(make_buffer):

@@ -10,7 +10,6 @@ from support.model import Model, flagged, flatten
 ENVS = 3
 FRAME = (2, 3)
 GOALS = ("achieved_goal", "desired_goal")
-SPARE = 20  # Room for a fresh stack in every row, so that none expires early.
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Layout:
         obs = sr.Field(shape, "uint8")
         if self.stack:
             obs = sr.Frames(
-                shape, stack=self.stack, axis=self.axis, spare=SPARE, compress=self.compress
+                shape, stack=self.stack, axis=self.axis, spare=0, compress=self.compress
             )
         if self.nested:
             obs = {"scout": {"camera": obs}} | dict.fromkeys(GOALS, sr.Field(2, "float64"))

@@ -26,6 +26,25 @@ FIELDS_V2 = FIELDS | {
     "action": sr.Field((), "int64", mutable=True),
 }
 
+# Version 3: plain frames beside compressed ones.
+FIELDS_V3 = FIELDS_V2 | {"next_obs": _PACKED | {"screen": sr.Frames((9, 8, 4), stack=2, axis=-1)}}
+
+# Buffers that one-step episodes crowd, by the name of their fixture: the version, and what for.
+_PAIR = dict.fromkeys(["obs", "next_obs"], sr.Frames(2, "int32", stack=2))
+CROWDED_CAPACITY = 200
+CROWDED = {
+    "v1": _PAIR,
+    "v2-mutable": _PAIR | {"extra": sr.Field(2, "int32", mutable=True)},
+    "v2-mixed": _PAIR | {"extra": sr.Frames(2, "int32", compress=True)},
+    "v3-mixed": _PAIR | {"extra": sr.Frames(2, "int32", compress=True)},
+}
+
+
+def unshared(fields, start, stop):
+    """Rows that have no frame in common."""
+    steps = np.arange(start, stop)[:, None]
+    return {name: 10 * steps + 2 * number + np.arange(2) for number, name in enumerate(fields)}
+
 
 def observation(env, step, shape):
     screen = np.zeros(shape, int) + 100 * env + (step + np.arange(4)) * (shape == (3, 2, 4))

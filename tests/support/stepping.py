@@ -70,17 +70,19 @@ class Stepped(Child):
                 yield self._ptrace(_PEEK_USER, _INSTRUCTION_POINTER)
                 self._run(_STEP)
 
-    def pauses(self):
+    def pauses(self, before=lambda: None):
         """For each instruction of the kernels in a call: make a call, and yield stopped there.
 
-        What is yielded finishes that call.
+        What is yielded finishes that call. `before()` runs ahead of it.
         """
+        before()
         seen = dict.fromkeys(self.steps())
         compiled = self._compiled_code()
         addresses = [x for x in seen if any(x in span for span in compiled)]
         reached = 0
         for address in addresses:
             self.call()  # Undisturbed, so that the next takes its usual path.
+            before()
             if self._run_to([address]):
                 reached += 1
                 yield self.call
