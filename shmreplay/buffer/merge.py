@@ -45,7 +45,7 @@ def extend_from(appender: Appender, source: Sampler, latest: int | None) -> None
             lanes.append(lane_after.pop(previous))
             lane_after[row_id] = lanes[-1]
         if len(lane_after) > len(streams.states):
-            streams.grow(store, len(lane_after))
+            streams.grow(len(lane_after))
         appender.write(
             appender.listed(batch, {}),
             len(lanes),

@@ -11,7 +11,7 @@ from shmreplay.checkpoint import contents
 from shmreplay.checkpoint.archive import Archive, reading
 from shmreplay.checkpoint.contents import Manifest
 from shmreplay.checkpoint.frames import FramesLoader
-from shmreplay.kernels import layout, upkeep
+from shmreplay.kernels import layout, write
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING
 from shmreplay.settings import RateLimit, Settings
 from shmreplay.store.context import KernelContext
@@ -110,7 +110,7 @@ class _Restorer:
             control[word] = self._manifest.counters[name]
         if store.layout.trees:
             context = KernelContext(store)
-            upkeep.tidy.run(context.address, 0, 0, store.capacity)
+            write.tidy.run(context.address, 0, 0, store.capacity)
 
     def _members(self, numbers: range) -> Iterator[np.ndarray]:
         names = map(contents.rows_member, numbers)

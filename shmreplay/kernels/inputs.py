@@ -177,16 +177,19 @@ def _bytes_of(value: int, column: Record, count: int, known_objects: int) -> int
     return 0
 
 
-@inline
-def is_not_finite(flag: int, count: int) -> bool:
-    """Whether the input of the column at `flag`, if that is a float flag, has NaN or infinity."""
-    if not flag or not column_at(flag, 0).exponent_mask:
-        return False
-    column, found = column_at(flag, 0), False
-    for index in range(count * column.size):
-        value = uint8s(column.source + index * column.itemsize + 2 * column.exponent)
-        found |= (value[1] << 8 | value[0] & 0xFF) & column.exponent_mask == column.exponent_mask
-    return found
+@routine
+def flags_are_finite(context: Record, count: int) -> bool:
+    """Whether no input of a float flag is NaN or infinite: none has all bits of its exponent."""
+    finite = True
+    for flag in (context.terminated, context.truncated):
+        column = column_at(flag, 0)
+        if flag and column.kind == FLOATING:
+            size = column.itemsize
+            exponent = 0x7C00 if size == 2 else 0x7F80 if size == 4 else 0x7FF0
+            for index in range(count * column.size):
+                top = uint8s(column.source + (index + 1) * size - 2)
+                finite &= (top[1] << 8 | top[0] & 0xFF) & exponent != exponent
+    return finite
 
 
 @inline

@@ -21,7 +21,7 @@ SECTION = 128  # Two cache lines, since processors fetch them in pairs.
 # Control words, in three sections: what writers change, what rarely changes, what readers change.
 HEAD, ADDED, EPISODES, BREAKS = range(4)
 HAND = 4  # The segment of the heap at which the search for a free one starts.
-FLOOR, MAX_SEEN, STREAMS = range(16, 19)
+FLOOR, MAX_SEEN = 16, 17  # Word 18 is unused, and not zero in old blocks.
 HOLES_END = 19  # Below this id, a load or a write that raised may have left ids without a row.
 FULL = 20  # One more than the lowest live id when a write last found no memory for its frames.
 REPAIRS = 21
@@ -35,7 +35,7 @@ MAX_ID = 2**60
 # One seat per open handle. It is busy while ENTERED is ahead of LEFT.
 SEATS = 1024
 SEAT_WORDS = 8
-PID, ENTERED, LEFT, SEAT_STREAMS, REPAIRED, ROWS_IN, ROWS_OUT, LAST_ACTIVE = range(SEAT_WORDS)
+PID, ENTERED, LEFT, _, REPAIRED, ROWS_IN, ROWS_OUT, LAST_ACTIVE = range(SEAT_WORDS)
 
 # Byte offsets of the words that start a row. A link to nothing holds the row's own id.
 STAMP = 0

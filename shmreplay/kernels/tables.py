@@ -71,6 +71,7 @@ CONTEXT, CONTEXT_RECORD, context_at = table(
     "terminated",
     "truncated",
     "agents",  # 0 if there are no flags.
+    "float_flags",  # Whether any is a float, and so may be NaN.
     "version_word",  # Its offset in a row, if there are mutable fields,
     "copy_bytes",  # and the distance between their two copies.
     "known_objects",
@@ -95,8 +96,6 @@ COLUMN, _, column_at = table(
     "axis_count",
     "converted",  # Room for an input that had to be converted, in bytes.
     "converted_bytes",
-    "exponent",  # For a float flag: which 16 bits of a value have its exponent,
-    "exponent_mask",  # and which of those bits.
     "source",  # The current call's input.
 )
 
@@ -109,7 +108,8 @@ RING, RING_RECORD, ring_at = table(
     "twin",
     "watched",  # Whether a changed stack is a break in the episode.
     "carry",  # Where a stream keeps the frame ids of its last stack,
-    "recent",  # and, if they are compressed, its last frames.
+    "key",  # and, if they are compressed, which key it patches,
+    "cache",  # and where its cache has the last frames unpacked.
     "planes",  # Room for one stack, frame after frame.
     "addresses",  # Room for the address of each frame of two stacks.
     "put",  # Hooks.
@@ -145,40 +145,7 @@ STREAM, _, stream_at = table(
     "open",  # Whether that row's episode goes on.
     "autoreset",
     "drop",  # Whether the next row is a reset and no transition.
-)
-
-# One array of a batch. While a stack is copied, the next row's stack at `warms` is prefetched.
-OUTPUT, _, output_at = table("offset", "nbytes", "ring", "from_last", "target", "warms")
-
-# What a gather writes, as offsets into a slab; -1 for what is not wanted.
-PLAN, PLAN_RECORD, plan_at = table(
-    "context",
-    "outputs",
-    "output_count",
-    "column_count",  # So many outputs come first and are no stacks. Stacks follow,
-    "fixed_count",  # up to here, and the rest are mutable.
-    "chunk",  # How many rows go through the loops together,
-    "look_ahead",  # and how far ahead of those it prefetches.
-    "reward",
-    "reward_itemsize",
-    "discount",
-    "steps",
-    "rewards_per_flag",  # 0 if a reward is terminated only when all agents are.
-    "sums",  # Room for the returns of a chunk of rows,
-    "powers",  # for their discounts,
-    "step_rewards",  # and, only if a mutable reward is summed, for one row's.
-    "streaming",  # Whether the batch is too large for the cache to keep.
-    "step_bytes",  # How much of a row is read in the middle of an n-step window,
-    "last_bytes",  # and at its end.
-    "walk_windows",  # Hooks.
-    "copy_mutable",
-    "slab",  # The rest describes the call under way, and its current chunk of rows.
-    "n_step",
-    "places",  # For each row, its place in the batch,
-    "rows",  # its address,
-    "last_rows",  # and the address and id of its window's last row. The id may become LOST.
-    "last_ids",
-    floats=("gamma",),
+    "cache",  # The address of memory for unpacked frames, which other streams may use too.
 )
 
 # What `read_links` tells of a row.

@@ -13,7 +13,6 @@ from shmreplay.kernels.layout import (
     EPISODES,
     FLOOR,
     FULL,
-    HEAD,
     NEXT_LINK,
     PREVIOUS_LINK,
     PRIORITY,
@@ -86,13 +85,13 @@ def _is_full(context: Record) -> bool:
 
 
 @inline
-def _take_ids(context: Record, wanted: int) -> int:
-    first = atomics.fetch_add(context.control + WORD * HEAD, wanted)
+def _take_ids(context: Record, wanted: int) -> tuple[int, int]:
+    first, wanted = ring.take_ids(context, wanted)
     # Each claim waits for all earlier stores, so ask for the lines now, and for the next call's.
     start = ring.row_of(context, first)
     for offset in range(0, min(2 * wanted * context.slot_bytes, _PREFETCH_BYTES), CACHE_LINE):
         prefetch_to_write(start + offset)
-    return first
+    return first, first + wanted
 
 
 @routine
@@ -132,9 +131,9 @@ def _write(
             ):
                 env = env_indices[later] if len(env_indices) else later
                 wanted += 1 - stream_at(streams + stream_bytes * env, 0).drop
-            next_id = _take_ids(context, wanted)
-            end_id, held = next_id + wanted, ring.first_held(context)
-        if next_id - context.capacity >= held:
+            next_id, end_id = _take_ids(context, wanted)
+            held = ring.first_held(context)
+        if next_id == end_id or next_id - context.capacity >= held:
             outcome = HELD
             break
         row_id = next_id
@@ -146,7 +145,9 @@ def _write(
         if expired or not ring.claim(row, row_id, context.claim):
             refused += 1
             continue
-        if context.version_word and not mutable.start_anew(context, row):
+        if ring.is_void(context, row_id) or (
+            context.version_word and not mutable.start_anew(context, row)
+        ):
             atomics.store_relaxed(row, 0)
             refused += 1
             continue
@@ -221,9 +222,7 @@ def write_rows(
         return misfit, index, next_id, end_id
     if not priorities.all_valid(given, context.priority_limit):
         return BAD_PRIORITY, index, next_id, end_id
-    if inputs.is_not_finite(context.terminated, len(ids)) or inputs.is_not_finite(
-        context.truncated, len(ids)
-    ):
+    if context.float_flags and not inputs.flags_are_finite(context, len(ids)):
         return BAD_FLAG, index, next_id, end_id
     thread = inputs.release_gil() if len(ids) * context.value_bytes > inputs.BRIEF_BYTES else 0
     ring.enter(context)
@@ -245,3 +244,13 @@ def end_episodes(address: int, streams: int, stream_bytes: int, env_indices: np.
             _set_link(context, stream.last, False, stream.last, True)
             atomics.fetch_add(context.control + WORD * EPISODES, 1)
         stream.open = stream.drop = 0
+
+
+@kernel(INT, INT, INT, INT)
+def tidy(address: int, floor: int, start: int, end: int) -> None:
+    """Drop the rows below the id `floor`, and refresh a range of slots. Safe beside any call."""
+    context = context_at(address, 0)
+    ring.enter(context)
+    sumtree.expire(context, floor)
+    sumtree.refresh_ids(context, start, end)
+    ring.leave(context)

@@ -11,7 +11,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from shmreplay.errors import FormatError
-from shmreplay.memory.system import OpenFile
+from shmreplay.memory.files import OpenFile
 from shmreplay.support.text import printable
 
 MAGIC = b"SHMRPLAY"

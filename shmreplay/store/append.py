@@ -16,7 +16,6 @@ from shmreplay.kernels.write import WRITTEN
 from shmreplay.schema import values
 from shmreplay.store import holds, pacing, recovery
 from shmreplay.store.context import KernelContext
-from shmreplay.store.store import Store
 from shmreplay.support import waiting
 from shmreplay.support.arrays import INT64, NO_FLOATS, NO_INTS, address_of, aligned_zeros, squeezed
 
@@ -24,20 +23,33 @@ _PATIENCE = 0.5  # For a free slot: long enough for a descheduled writer to fini
 
 
 class Streams:
-    """Where each of some streams left off. It is private memory, which only kernels change."""
+    """Where each of some streams left off. It is private memory, which only kernels change.
 
-    def __init__(self, context: KernelContext, count: int, autoreset: bool = False) -> None:
+    Each has a cache of its last compressed frames. Past `cache_bytes` in all they share those.
+    """
+
+    def __init__(
+        self,
+        context: KernelContext,
+        count: int,
+        autoreset: bool = False,
+        cache_bytes: int = sys.maxsize,
+    ) -> None:
         self.stride = context.scratch.stream_bytes
+        self._cache_stride = context.scratch.cache_bytes
+        self._most_caches = max(cache_bytes // max(self._cache_stride, 1), 1)
         self._memory = np.zeros(0, np.uint8)
-        self.grow(context.store, count)
+        self.grow(count)
         self.states["autoreset"] = autoreset
 
-    def grow(self, store: Store, count: int) -> None:
-        memory = aligned_zeros(count * self.stride)
+    def grow(self, count: int) -> None:
+        memory, caches = aligned_zeros(count * self.stride), min(count, self._most_caches)
         memory[: len(self._memory)] = self._memory
-        self._memory = memory
+        self._memory, self._caches = memory, aligned_zeros(caches * self._cache_stride)
         self.address = address_of(memory)
         self.states = np.ndarray(count, tables.STREAM, memory, strides=(self.stride,))
+        offsets = np.arange(count) % caches * self._cache_stride
+        self.states["cache"] = address_of(self._caches) + offsets
 
 
 class Appender:
@@ -46,7 +58,7 @@ class Appender:
         self.context = context
         tables.fill(context.record, 0, store_stacks=context.rings.link_writing())
         self._store = context.store
-        self._seats = context.store.seats
+        self._block, self._seats = context.store.block, context.store.seats
         self._address = context.address
         self._rate_limit = context.store.settings.rate_limit
         self._schema = schema = context.store.settings.schema
@@ -116,9 +128,12 @@ class Appender:
         Returns one more than the last id.
         """
         given = NO_FLOATS if priority is None else self._priorities(priority, len(ids))
+        now = monotonic()
+        if now > self._block.next_check:
+            self._block.check_in_use()
         if self._rate_limit and paced:
             pacing.admit_write(self._store, self._rate_limit)
-        if monotonic() > self._seats.next_probe:
+        if now > self._seats.next_probe:
             recovery.probe(self.context)
         done = next_id = end_id = misfits = 0
         obstacles = None

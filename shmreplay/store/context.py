@@ -4,8 +4,8 @@ from types import ModuleType
 
 import numpy as np
 
-from shmreplay.kernels import inputs, layout, sumtree, tables, upkeep
-from shmreplay.kernels.copying import interleave
+from shmreplay.kernels import inputs, layout, sumtree, tables, write
+from shmreplay.kernels.copying import planes
 from shmreplay.kernels.frames import packed, plain, stacks
 from shmreplay.kernels.frames.heap import MOST_GROUPS
 from shmreplay.kernels.layout import SEAT_WORDS, WORD, FrameRing, align
@@ -46,7 +46,7 @@ class KernelContext:
         if store.layout.trees:
             fill(self.record, 0, refresh=sumtree.refresh_trees.address)
         if store.layout.trees:
-            upkeep.tidy.run  # noqa: B018 - Now, so that no repair has to compile it.
+            write.tidy.run  # noqa: B018 - Now, so that no repair has to compile it.
 
     def _column(self, leaf: Leaf | None) -> int:
         if leaf is None:
@@ -72,10 +72,6 @@ class KernelContext:
             converted=self.scratch.keep(np.empty(room, np.uint8)),
             converted_bytes=room,
         )
-        if leaf in schema.flags and dtype.kind == "f":
-            bits = np.finfo(dtype)
-            exponent, mask = (bits.nmant + bits.nexp) // 16, 0x8000 - (0x8000 >> bits.nexp)
-            fill(self._columns, self.numbers[leaf], exponent=exponent, exponent_mask=mask)
         # An observation is compared with the last row's twin, unless their frames are already.
         twin = schema.twin(leaf) if leaf.path[0] == schema.observation else None
         shares_ring = twin is not None and ring != 0 and ring == self.rings.address_of(twin)
@@ -113,6 +109,7 @@ class KernelContext:
             terminated=self._column(schema.terminated),
             truncated=self._column(schema.truncated),
             agents=max((flag.size for flag in schema.flags), default=0),
+            float_flags=any(flag.field.dtype.kind == "f" for flag in schema.flags),
             version_word=places.version_word,
             copy_bytes=places.copy_bytes,
             known_objects=address_of(inputs.KNOWN_OBJECTS),
@@ -128,18 +125,20 @@ class Scratch:
 
     def __init__(self) -> None:
         self.stream_bytes = tables.STREAM.itemsize
-        self._alignment = WORD
+        self.cache_bytes = 0
         self._kept: list[np.ndarray] = []
 
     def keep(self, array: np.ndarray) -> int:
         self._kept.append(array)
         return address_of(array)
 
-    def in_each_stream(self, nbytes: int, alignment: int = WORD) -> int:
+    def in_each_stream(self, nbytes: int) -> int:
         """Make room in every stream's state, and return its offset."""
-        self._alignment = max(self._alignment, alignment)
-        offset = align(self.stream_bytes, alignment)
-        self.stream_bytes = align(offset + nbytes, self._alignment)
+        offset, self.stream_bytes = self.stream_bytes, align(self.stream_bytes + nbytes, WORD)
+        return offset
+
+    def in_each_cache(self, nbytes: int) -> int:
+        offset, self.cache_bytes = self.cache_bytes, align(self.cache_bytes + nbytes, CACHE_LINE)
         return offset
 
 
@@ -170,7 +169,7 @@ class Rings:
             self.heap = scratch.keep(record)
         for number, ring in enumerate(rings):
             field, *twin = ring.leaves
-            recent = packed.recent_bytes(ring.stack, ring.frame_bytes) if ring.is_packed else 0
+            cache = packed.cache_bytes(ring.stack, ring.frame_bytes) if ring.is_packed else 0
             fill(
                 self._records,
                 number,
@@ -181,7 +180,8 @@ class Rings:
                 twin=columns[twin[0]] if twin else 0,
                 watched=bool(twin) and field.path[0] == store.settings.schema.observation,
                 carry=scratch.in_each_stream(WORD * ring.stack),
-                recent=scratch.in_each_stream(recent, CACHE_LINE if recent else WORD),
+                key=scratch.in_each_stream(packed.KEY.itemsize * ring.is_packed),
+                cache=scratch.in_each_cache(cache),
                 planes=scratch.keep(np.empty(field.nbytes * (ring.pieces > 1), np.uint8)),
                 addresses=scratch.keep(np.empty(2 * ring.stack, np.int64)),
                 head=base + ring.head,
@@ -206,7 +206,7 @@ class Rings:
             storage = _storage(ring)
             fill(self._records, number, put=storage.put.address, compare=storage.compare.address)
             if ring.pieces > 1:
-                fill(self._records, number, split=interleave.split_frames.address)
+                fill(self._records, number, split=planes.split_frames.address)
             if ring.is_packed:
                 packing = np.empty(packed.packing_bytes(ring.frame_bytes), np.uint8)
                 fill(self._records, number, packing=self._scratch.keep(packing))
@@ -226,9 +226,9 @@ class Rings:
         if record not in self._readable:
             fill(self._records, record, read=_storage(ring).read.address)
             if ring.pieces > 1 and not single:
-                fill(self._records, record, join=interleave.join_frames.address)
+                fill(self._records, record, join=planes.join_frames.address)
             if ring.is_packed:
-                nbytes = packed.recent_bytes(1 if single else ring.stack, ring.frame_bytes)
+                nbytes = packed.cache_bytes(1 if single else ring.stack, ring.frame_bytes)
                 fill(self._records, record, unpacked=self._scratch.keep(aligned_zeros(nbytes)))
             self._readable.add(record)
         return self.address(record)

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 
-from shmreplay.kernels import upkeep
+from shmreplay.kernels import write
 from shmreplay.kernels.layout import (
     ENTERED,
     LEFT,
@@ -22,7 +22,7 @@ from shmreplay.kernels.layout import (
     TAG_BYTES,
     WORD,
 )
-from shmreplay.memory.locks import LockFile
+from shmreplay.memory.files import LockFile
 from shmreplay.store.context import KernelContext
 from shmreplay.store.seats import OWNER_LOCKS, REPAIR_LOCKS, claim_of
 
@@ -87,7 +87,7 @@ def repair(context: KernelContext, seat: int, dead: bool, deadline: float = math
         if dead:
             _free_claims(context, claim_of(seat), slice(start, end))
         if store.layout.trees and start < store.capacity:
-            upkeep.tidy.run(context.address, 0, start, min(end, store.capacity))
+            write.tidy.run(context.address, 0, start, min(end, store.capacity))
         words[REPAIRED] = tag << _TAG_SHIFT | piece + 1
     if dead:
         words[LEFT] = entered  # Last, in case we die too.

@@ -149,7 +149,7 @@ class Store:
         return MemoryError(
             f"the buffer has no room for more frames, at {size:,} of its {self.capacity:,} rows. "
             f"{outcome} A row takes about {need:,} bytes, so capacity={fitting} would fit: save() "
-            "the buffer, and load() it with that. "
+            "the buffer, and load() it with that in a new run. "
             + room.why_full(self.block.directory, heap.per_row * heap.segment_bytes)
         )
 
@@ -199,11 +199,12 @@ class Store:
     def _frame_ratio(self) -> float | None:
         if not self.heap:
             return None
+        is_packed = any(ring.is_packed for ring in self.layout.rings)
         plain, actual = self.heap.sizes(self.live_range()[0])
         as_they_are = sum(
             self.size() * ring.frame_bytes for ring in self.layout.rings if not ring.is_packed
         )
-        return (plain + as_they_are) / (actual + as_they_are) if actual else 1.0
+        return (plain + as_they_are) / (actual + as_they_are) if is_packed and actual else 1.0
 
     def _check_counters(self) -> None:
         floor = self.control[FLOOR]

@@ -37,7 +37,10 @@ def converted(
 
 def apply(context: KernelContext, ids: np.ndarray, changes: Changes) -> int:
     check_layouts()
-    if monotonic() > context.store.seats.next_probe:
+    now, store = monotonic(), context.store
+    if now > store.block.next_check:
+        store.block.check_in_use()
+    if now > store.seats.next_probe:
         recovery.probe(context)
     columns, arrays = changes
     updated, busy = _try_rows(context, ids.ravel(), columns, arrays)
@@ -95,6 +98,7 @@ def _leaves(schema: Schema, rows: Any) -> list[tuple[Leaf, Any]]:
     if wrong or not given:
         raise SchemaError(
             f"update() takes one or more of the mutable fields, {[x.label for x in schema.mutable]}"
-            f", but got {wrong}. Declare a field with Field(..., mutable=True) to change it later."
+            f", but got {wrong}. Declare a field with Field(..., mutable=True) to change it later, "
+            'or name it in the "mutable" of Stable-Baselines3\'s replay_buffer_kwargs.'
         )
     return [(known[path], value) for path, value in given]

@@ -15,6 +15,7 @@ from support.processes import Child
 
 import shmreplay as sr
 from shmreplay.store import heap
+from shmreplay.store.append import Streams
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -205,3 +206,17 @@ def test_unpacking_garbage_stays_inside_its_buffers(make_buffer):
 
     with Child(read_garbage) as child:
         assert child.join() == 0
+
+
+def test_streams_that_share_their_caches_store_the_same_bytes(make_buffer):
+    film = films.game(40, envs=6)
+    alone, sharing = record(make_buffer(300, screens()), film), make_buffer(300, screens())
+    writer = sharing.writer(6, autoreset=None)
+    writer._streams = Streams(sharing._handle.appender().context, 6, cache_bytes=100_000)
+
+    for obs, next_obs in itertools.pairwise(films.stacks_of(film)):
+        writer.add(obs=obs, next_obs=next_obs)
+
+    assert len(set(writer._streams.states["cache"])) == 2
+    assert_holds_the_end_of(sharing, film)
+    assert sharing.stats()["frame_ratio"] == alone.stats()["frame_ratio"] > 5

@@ -47,7 +47,9 @@ def fill_past_the_room(buffer, cause):
     assert np.array_equal(buffer.latest()["obs"], STACKS[:size])
     batch = buffer.sample(64)
     assert np.array_equal(batch["obs"], STACKS[batch.ids])
-    return int(re.search(r"capacity=(\d+)", str(error.value))[1])
+    message = str(error.value)
+    del error  # Its traceback holds the block.
+    return int(re.search(r"capacity=(\d+)", message)[1])
 
 
 def fill_save_and_load(compress, path):

@@ -9,7 +9,7 @@ from support.processes import Child, python, run
 from support.rows import EXACT
 
 import shmreplay as sr
-from shmreplay.kernels import upkeep
+from shmreplay.kernels import write
 from shmreplay.store import recovery
 
 PIECES = 6
@@ -28,8 +28,8 @@ def handles(make_buffer, monkeypatch):
 @pytest.fixture
 def rebuilt(monkeypatch):
     """The first slot of each piece of the trees that is derived anew."""
-    starts, tidy = [], upkeep.tidy.run
-    monkeypatch.setattr(upkeep.tidy, "run", lambda *given: starts.append(given[2]) or tidy(*given))
+    starts, tidy = [], write.tidy.run
+    monkeypatch.setattr(write.tidy, "run", lambda *given: starts.append(given[2]) or tidy(*given))
     return starts
 
 

@@ -1,7 +1,7 @@
 """What a way of storing frames provides, as hooks.
 
-A frame never changes under its id, and stays for as long as a live row uses it. `recent` is the
-address of memory that the storage may keep for one stream.
+A frame never changes under its id, and stays for as long as a live row uses it. `stream` is the
+address of the state of the row's stream.
 """
 
 from shmreplay.kernels.jit import INT, WORDS, hook
@@ -13,10 +13,10 @@ NO_ROOM = -2  # The heap must grow.
 HELD = -3  # A hold covers the row that would be overwritten.
 NO_OVERFLOW = -4  # A plain frame has no slot, and is larger than a segment of the heap.
 
-# `(context, frames, recent, pixels, row_id)`: store a frame for a row. Gives its id, or a reason.
+# `(context, frames, stream, pixels, row_id)`: store a frame for a row. Gives its id, or a reason.
 puts, put = hook(CONTEXT_RECORD, RING_RECORD, INT, INT, INT)
 
-# `(frames, recent, pixels, frame_id, row_id)`: if a stored frame has these pixels, make the row a
+# `(frames, stream, pixels, frame_id, row_id)`: if a stored frame has these pixels, make the row a
 # user of it.
 compares, compare = hook(RING_RECORD, INT, INT, INT, INT)
 SHARED, DIFFERENT, GONE = range(3)

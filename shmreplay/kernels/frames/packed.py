@@ -1,7 +1,7 @@
 """Compressed frames: each is a key, which stands alone, or a patch on a key of its stream.
 
 Keys and patches lie in different segments, since a key may be used long after its neighbours in
-time are gone. A stream keeps its last few frames and its key unpacked in private memory, and so
+time are gone. A stream has its last few frames and its key unpacked in a private cache, and so
 does a reading thread: writers compare against those, and readers unpack a shared frame only once.
 """
 
@@ -32,27 +32,28 @@ from shmreplay.kernels.raw import (
     prefetch,
     same_bytes,
 )
-from shmreplay.kernels.tables import Record, heap_at, table
+from shmreplay.kernels.tables import Record, heap_at, stream_at, table
 
-# The start of that private memory. A `_KEPT` for each of `stack + 1` frames follows, then the
-# pixels of the key and of those frames. Ids are stored plus one, so that zeros are empty.
-_RECENT, _, _recent_at = table(
-    "key",
-    "key_bytes",  # What the key took,
+# The key that a stream patches. Here and below, ids are stored plus one, so that zeros are empty.
+KEY, _, _key_at = table(
+    "id",
+    "nbytes",  # What the key took,
     "least",  # what the smallest patch on it took,
     "excess",  # and how much more than that all its patches took.
-    "clock",
 )
+# The start of a cache. A `_KEPT` for each of `stack + 1` frames follows, then the pixels of the key
+# and of those frames.
+_CACHE, _, _cache_at = table("key", "clock")
 _KEPT, _, _kept_at = table("frame", "key", "used")
-_RECENT_BYTES, _KEPT_BYTES = _RECENT.itemsize, _KEPT.itemsize
+_CACHE_BYTES, _KEPT_BYTES = _CACHE.itemsize, _KEPT.itemsize
 
 # A new key pays off once the patches have grown by this many times a key's size, in all.
 _EXCESS_PER_KEY = 2
 _PREFETCHED_LINES = 8
 
 
-def recent_bytes(stack: int, frame_bytes: int) -> int:
-    tables = align(_RECENT_BYTES + (stack + 1) * _KEPT_BYTES, CACHE_LINE)
+def cache_bytes(stack: int, frame_bytes: int) -> int:
+    tables = align(_CACHE_BYTES + (stack + 1) * _KEPT_BYTES, CACHE_LINE)
     return tables + (stack + 2) * (align(frame_bytes, changes.BLOCK) + SLACK)
 
 
@@ -61,23 +62,23 @@ def packing_bytes(frame_bytes: int) -> int:
 
 
 @inline
-def _pixels(frames: Record, recent: int, place: int) -> int:
+def _pixels(frames: Record, cache: int, place: int) -> int:
     """Of a kept frame, or of the key for place -1."""
-    tables = _RECENT_BYTES + (frames.stack + 1) * _KEPT_BYTES + CACHE_LINE - 1 & -CACHE_LINE
-    return recent + tables + (place + 1) * (padded(frames.frame_bytes) + SLACK)
+    tables = _CACHE_BYTES + (frames.stack + 1) * _KEPT_BYTES + CACHE_LINE - 1 & -CACHE_LINE
+    return cache + tables + (place + 1) * (padded(frames.frame_bytes) + SLACK)
 
 
 @inline
-def _place_for(frames: Record, recent: int, frame_id: int) -> int:
+def _place_for(frames: Record, cache: int, frame_id: int) -> int:
     """Where this frame is kept, or else the place that was used longest ago."""
-    kept, best = recent + _RECENT_BYTES, 0
+    kept, best = cache + _CACHE_BYTES, 0
     for place in range(frames.stack + 1):
         if _kept_at(kept, place).frame == frame_id + 1:
             best = place
             break
         if _kept_at(kept, place).used < _kept_at(kept, best).used:
             best = place
-    state = _recent_at(recent, 0)
+    state = _cache_at(cache, 0)
     state.clock += 1
     _kept_at(kept, best).used = state.clock
     return best
@@ -89,12 +90,12 @@ def _count(packed: int, room: int) -> int:
 
 
 @routine
-def _unpack_key(frames: Record, recent: int, key_id: int) -> bool:
-    heap, state = heap_at(frames.heap, 0), _recent_at(recent, 0)
+def _unpack_key(frames: Record, cache: int, key_id: int) -> bool:
+    heap, state = heap_at(frames.heap, 0), _cache_at(cache, 0)
     segment, packed, room = segments.find(heap, key_id)
     if not segment:
         return False
-    key, nbytes = _pixels(frames, recent, -1), frames.frame_bytes
+    key, nbytes = _pixels(frames, cache, -1), frames.frame_bytes
     if int64s(packed)[0] == RUNS:
         changes.apply_runs(key, padded(nbytes), packed + PACKED_HEADER, _count(packed, room))
     else:
@@ -105,10 +106,10 @@ def _unpack_key(frames: Record, recent: int, key_id: int) -> bool:
 
 
 @routine
-def _unpacked(frames: Record, recent: int, frame_id: int) -> int:
+def _unpacked(frames: Record, cache: int, frame_id: int) -> int:
     """The place at which a frame is kept, or -1 if it is gone."""
-    place = _place_for(frames, recent, frame_id)
-    kept, heap = _kept_at(recent + _RECENT_BYTES, place), heap_at(frames.heap, 0)
+    place = _place_for(frames, cache, frame_id)
+    kept, heap = _kept_at(cache + _CACHE_BYTES, place), heap_at(frames.heap, 0)
     if frame_id >= 0 and kept.frame == frame_id + 1:
         return place
     kept.frame = 0
@@ -117,10 +118,10 @@ def _unpacked(frames: Record, recent: int, frame_id: int) -> int:
         return -1
     base = atomics.load_relaxed(packed)
     key_id = base if base >= 0 else frame_id
-    if _recent_at(recent, 0).key != key_id + 1 and not _unpack_key(frames, recent, key_id):
+    if _cache_at(cache, 0).key != key_id + 1 and not _unpack_key(frames, cache, key_id):
         return -1
-    pixels, nbytes = _pixels(frames, recent, place), padded(frames.frame_bytes)
-    memcpy(pixels, _pixels(frames, recent, -1), nbytes)
+    pixels, nbytes = _pixels(frames, cache, place), padded(frames.frame_bytes)
+    memcpy(pixels, _pixels(frames, cache, -1), nbytes)
     if base >= 0:
         changes.apply_patch(pixels, nbytes, packed + PACKED_HEADER, _count(packed, room))
     if not ring.still_holds(segment, frame_id >> heap.offset_bits):
@@ -154,22 +155,25 @@ def _append(
 
 
 @operations.puts
-def put(context: Record, frames: Record, recent: int, pixels: int, row_id: int) -> int:
-    state, place = _recent_at(recent, 0), _place_for(frames, recent, -2)
-    kept, nbytes = _kept_at(recent + _RECENT_BYTES, place), padded(frames.frame_bytes)
-    frame, key = _pixels(frames, recent, place), _pixels(frames, recent, -1)
+def put(context: Record, frames: Record, stream: int, pixels: int, row_id: int) -> int:
+    state, cache = _key_at(stream + frames.key, 0), stream_at(stream, 0).cache + frames.cache
+    place = _place_for(frames, cache, -2)
+    kept, nbytes = _kept_at(cache + _CACHE_BYTES, place), padded(frames.frame_bytes)
+    frame, key = _pixels(frames, cache, place), _pixels(frames, cache, -1)
     words, gaps = frames.packing, frames.packing + nbytes
     kept.frame = 0
     memcpy(frame, pixels, frames.frame_bytes)
     base = count = -1
-    if state.key:
-        most = state.key_bytes // CHANGE_BYTES
+    if state.id and (
+        _cache_at(cache, 0).key == state.id or _unpack_key(frames, cache, state.id - 1)
+    ):
+        most = state.nbytes // CHANGE_BYTES
         count = changes.find_changes(frame, key, nbytes, words, gaps, most)
         state.least = min(state.least, CHANGE_BYTES * count)
         state.excess += CHANGE_BYTES * count - state.least
-        pays = count <= most and state.excess <= _EXCESS_PER_KEY * state.key_bytes
-        if pays and segments.use(heap_at(frames.heap, 0), state.key - 1, row_id):
-            base = state.key - 1
+        pays = count <= most and state.excess <= _EXCESS_PER_KEY * state.nbytes
+        if pays and segments.use(heap_at(frames.heap, 0), state.id - 1, row_id):
+            base = state.id - 1
     if base < 0:
         most = frames.frame_bytes // CHANGE_BYTES
         count = changes.find_changes(frame, np.int64(0), nbytes, words, gaps, most)
@@ -179,20 +183,22 @@ def put(context: Record, frames: Record, recent: int, pixels: int, row_id: int) 
         return frame_id
     if base < 0:
         memcpy(key, frame, nbytes)
-        state.key, state.excess = frame_id + 1, 0
-        state.key_bytes = state.least = frames.frame_bytes if base == RAW else CHANGE_BYTES * count
-    kept.frame, kept.key = frame_id + 1, state.key
+        state.id = _cache_at(cache, 0).key = frame_id + 1
+        state.excess = 0
+        state.nbytes = state.least = frames.frame_bytes if base == RAW else CHANGE_BYTES * count
+    kept.frame, kept.key = frame_id + 1, state.id
     return frame_id
 
 
 @operations.compares
-def compare(frames: Record, recent: int, pixels: int, frame_id: int, row_id: int) -> int:
-    place = _unpacked(frames, recent, frame_id)
+def compare(frames: Record, stream: int, pixels: int, frame_id: int, row_id: int) -> int:
+    cache = stream_at(stream, 0).cache + frames.cache
+    place = _unpacked(frames, cache, frame_id)
     if place < 0:
         return GONE
-    if not same_bytes(pixels, _pixels(frames, recent, place), frames.frame_bytes):
+    if not same_bytes(pixels, _pixels(frames, cache, place), frames.frame_bytes):
         return DIFFERENT
-    heap, key_id = heap_at(frames.heap, 0), _kept_at(recent + _RECENT_BYTES, place).key - 1
+    heap, key_id = heap_at(frames.heap, 0), _kept_at(cache + _CACHE_BYTES, place).key - 1
     shared = segments.use(heap, frame_id, row_id) and segments.use(heap, key_id, row_id)
     return SHARED if shared else GONE
 

@@ -62,7 +62,7 @@ def _overflow(context: Record, frames: Record, pixels: int, row_id: int) -> int:
 
 
 @operations.puts
-def put(context: Record, frames: Record, recent: int, pixels: int, row_id: int) -> int:
+def put(context: Record, frames: Record, stream: int, pixels: int, row_id: int) -> int:
     lowest = segments.lowest_needed(context)
     for _ in range(frames.probes):
         frame_id = atomics.fetch_add(frames.head, 1)
@@ -80,7 +80,7 @@ def put(context: Record, frames: Record, recent: int, pixels: int, row_id: int) 
 
 
 @operations.compares
-def compare(frames: Record, recent: int, pixels: int, frame_id: int, row_id: int) -> int:
+def compare(frames: Record, stream: int, pixels: int, frame_id: int, row_id: int) -> int:
     stored, header, wanted_id = _find(frames, frame_id)
     same = same_bytes(pixels, stored, frames.frame_bytes)
     if not ring.still_holds(header, wanted_id):

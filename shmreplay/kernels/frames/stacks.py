@@ -6,7 +6,7 @@ padding or resets.
 
 import numpy as np
 
-from shmreplay.kernels.copying import interleave
+from shmreplay.kernels.copying.planes import move
 from shmreplay.kernels.frames import operations
 from shmreplay.kernels.frames.operations import DIFFERENT, SHARED
 from shmreplay.kernels.jit import BYTES, INT, INTS, hook, inline, kernel, routine
@@ -29,7 +29,7 @@ def _planes(frames: Record, stack: int) -> int:
     addresses = int64s(frames.addresses)
     for index in range(frames.stack):
         addresses[index] = frames.planes + index * frames.frame_bytes
-    interleave.move(frames.split, frames, stack, addresses)
+    move(frames.split, frames, stack, addresses)
     return frames.planes
 
 
@@ -52,7 +52,6 @@ def _store_stack(
     report = 0
     planes, last = _planes(frames, stack), frames.stack - 1
     own, before = int64s(ids), int64s(earlier)
-    recent = stream + frames.recent
     for index in range(frames.stack):
         pixels = planes + index * frames.frame_bytes
         candidates = (
@@ -66,14 +65,14 @@ def _store_stack(
             candidate = candidates[attempt]
             if candidate == _NONE or (attempt and candidate == candidates[attempt - 1]):
                 continue
-            verdict = operations.compare(frames.compare, frames, recent, pixels, candidate, row_id)
+            verdict = operations.compare(frames.compare, frames, stream, pixels, candidate, row_id)
             if verdict == SHARED:
                 frame_id = candidate
                 break
             if verdict == DIFFERENT and attempt == 0:
                 report = CHANGED
         if frame_id == _NONE:
-            frame_id = operations.put(frames.put, context, frames, recent, pixels, row_id)
+            frame_id = operations.put(frames.put, context, frames, stream, pixels, row_id)
         if frame_id < 0:
             return frame_id
         own[index] = frame_id
