@@ -35,13 +35,13 @@ class Manifest:
     size: int
     row_members: int
     frame_members: list[int]  # By ring.
-    segment_members: int  # Not in version 1.
+    segment_members: int  # Stored only with compressed frames or mutable fields.
     is_poor: bool = False  # Writers took more than half of the rows first. Stored only if true.
 
     def encode(self) -> np.ndarray:
         derived = {"settings": self.settings.to_json(), "rings": _ring_fields(self.settings.schema)}
         stored = {**vars(self), **derived}
-        if layout.versions_of(self.settings) == (1,):
+        if 1 in layout.versions_of(self.settings):
             del stored["segment_members"]
         if not self.is_poor:
             del stored["is_poor"]

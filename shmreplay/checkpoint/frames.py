@@ -262,13 +262,15 @@ class _PackedLoader:
     """
 
     def __init__(self, loader: FramesLoader) -> None:
-        self._loader, self._archive, self._heap = loader, loader.archive, loader.heap
+        self._archive, self._heap = loader.archive, loader.heap
+        self._members = loader.manifest.segment_members
         self._bits = self._heap.layout.offset_bits
         self._words = self._heap.body.view(np.int64)
         self._places: dict[int, int] = {}  # Of each loaded segment, by its id in the file.
         rings = [ring for ring in loader.store.layout.rings if ring.is_packed]
-        self._load_segments_of(loader.used_frames(rings), loader.advance)
-        self._load_segments_of(map(self._keys_of, loader.used_frames(rings)), lambda nbytes: None)
+        self._load_segments_of(loader, loader.used_frames(rings), loader.advance)
+        keys = map(self._keys_of, loader.used_frames(rings))
+        self._load_segments_of(loader, keys, lambda nbytes: None)
         # No new id is an old one too, so a key's id can be replaced any number of times.
         step, stamps = 1 << self._heap.layout.index_bits, self._heap.headers()["stamp"]
         for place in list(self._places.values()):
@@ -308,7 +310,7 @@ class _PackedLoader:
         self._sorted_ids, self._sorted_places = pairs.T.copy()
 
     def _load_segments_of(
-        self, frames: Iterator[np.ndarray], advance: Callable[[int], object]
+        self, loader: FramesLoader, frames: Iterator[np.ndarray], advance: Callable[[int], object]
     ) -> None:
         """One that had grown during the save is in the file again, and longer."""
         wanted = {x for ids in frames for x in np.unique(ids >> self._bits).tolist()}
@@ -318,7 +320,7 @@ class _PackedLoader:
             advance(len(segment))
             if segment_id in wanted:
                 if segment_id not in self._places:
-                    self._places[segment_id] = self._loader.take_segments(1, ahead=missing).start
+                    self._places[segment_id] = loader.take_segments(1, ahead=missing).start
                     missing -= 1
                 place = self._places[segment_id]
                 self._heap.segments()[place, : len(segment)] = segment
@@ -330,7 +332,7 @@ class _PackedLoader:
 
     def _segments(self) -> Iterator[tuple[int, np.ndarray]]:
         largest = self._heap.layout.segment_bytes
-        names = map(contents.segments_member, range(self._loader.manifest.segment_members))
+        names = map(contents.segments_member, range(self._members))
         for member in contents.read_members(self._archive, names, np.dtype(np.uint8), largest):
             while len(member):
                 start = member[:SEGMENT_HEADER].tobytes().ljust(SEGMENT_HEADER, b"\0")

@@ -197,6 +197,7 @@ class _Quiet:
 
 def _check_writers(store: Store, quiet: _Quiet, call: str) -> None:
     """For a reader that lacks rows: raise if none can come, and say so if none is likely to."""
+    store.check_room()
     seconds = quiet.seconds()
     if seconds < min(_ABANDONED_SECONDS, _LONELY_SECONDS):
         return
