@@ -273,7 +273,8 @@ class Adapter:
     ) -> np.ndarray:
         """Which of the envs that answered were reset during this step."""
         # While the mode is unknown, a reset may also lack its flag, which a wrapper has cleared.
-        looks = self._mode is None or (self._mode != "same_step" and np.count_nonzero(ended))
+        looks = self._mode != "same_step" and self.finals.are_in(info)
+        looks = looks and (self._mode is None or bool(ended.any()))
         if looks and self.finals.differ_from(obs, self._batched(info), ended):
             if self._mode_is_stated:
                 raise self._contradiction(
@@ -296,9 +297,9 @@ class Adapter:
     def _check_resetting_step(self, reward: Any, ended: np.ndarray, resets: np.ndarray) -> None:
         """A step that resets has no flag and no reward."""
         sign = "a flag" if np.count_nonzero(ended & resets) else None
-        rewards = to_array(reward).reshape(len(resets), -1)
-        if self._resets_earn_nothing and np.count_nonzero(rewards[resets]):
-            sign = "a reward"
+        if self._resets_earn_nothing:
+            rewards = to_array(reward).reshape(len(resets), -1)
+            sign = "a reward" if np.count_nonzero(rewards[resets]) else sign
         if sign:
             raise self._contradiction(
                 f"the step after an episode's end has {sign}, so it was no reset. The mode is "

@@ -120,6 +120,7 @@ class SharedWeights:
             ClosedError: The handle is closed.
         """
         block = self._current_block()
+        block.memory.check_not_made_by_import()
         with self._one_at_a_time("publish"):
             self._version = block.publish(source)
 
@@ -144,6 +145,7 @@ class SharedWeights:
         block = self._current_block()
         if block.is_pulled_into(target):
             return False
+        block.memory.check_not_made_by_import()
         with self._one_at_a_time("pull"):
             if (version := block.pull(target)) is not None:
                 self._version = version

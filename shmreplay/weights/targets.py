@@ -5,9 +5,11 @@ another dict. An entry lasts as long as its object, so a new one at that address
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from shmreplay.support import nested
 from shmreplay.support.arrays import is_tensor
@@ -45,9 +47,13 @@ def _owners(target: Any) -> Iterator[tuple[Path, Any, int]]:
             yield (), target, 0
             return
         target = target.state_dict()
-    for path, value in nested.leaves(target):
-        # Each `state_dict()` makes new tensors, over the same storage.
-        if is_tensor(value) and str(value.layout) == "torch.strided":
-            yield path, value.untyped_storage(), value.storage_offset()
-        else:
-            yield path, value, 0
+    for name, part in target.items() if isinstance(target, Mapping) else [("", target)]:
+        if type(part) is np.ndarray:  # The walk would cost several times as much, at every step.
+            yield (name,), part, 0
+            continue
+        for path, value in nested.leaves(part, (name,)):
+            # Each `state_dict()` makes new tensors, over the same storage.
+            if is_tensor(value) and str(value.layout) == "torch.strided":
+                yield path, value.untyped_storage(), value.storage_offset()
+            else:
+                yield path, value, 0

@@ -1,9 +1,13 @@
 """Names, version numbers, and handles that outlive the weights' creator."""
 
 import copy
+import os
 import pickle
+import subprocess
+import sys
 import threading
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 from support.processes import PATIENCE, Child, shared_array, wait_until
@@ -111,3 +115,33 @@ def test_new_weights_of_another_shape_are_refused_by_name(unique_name):
         pytest.raises(sr.SchemaError, match="5,"),
     ):
         handle.pull(target)
+
+
+MODULE_LEVEL = """
+import multiprocessing, numpy as np, shmreplay as sr
+
+weights = sr.SharedWeights({"w": np.ones(1)})
+
+def use():
+    for call in (weights.pull, weights.publish):
+        try:
+            call({"w": np.zeros(1)})
+        except sr.ReplayError as error:
+            print(error)
+
+if __name__ == "__main__":
+    (child := multiprocessing.get_context("spawn").Process(target=use)).start()
+    child.join()
+    use()
+"""
+
+
+def test_weights_that_a_child_made_by_importing_the_script_are_refused_there(tmp_path):
+    (script := tmp_path / "train.py").write_text(MODULE_LEVEL)
+    root = str(Path(sr.__file__).parent.parent)
+
+    output = subprocess.check_output(
+        [sys.executable, script], env=os.environ | {"PYTHONPATH": root}, text=True, timeout=PATIENCE
+    )
+
+    assert output.count("made its own weights") == len(output.splitlines()) == 2
