@@ -18,6 +18,8 @@ from shmreplay.support.lazy import lazy
 from shmreplay.support.nested import Path
 from shmreplay.support.rng import Rng
 
+_view = np.ndarray.view
+
 
 class Destination:
     """How batches are made. This gives NumPy arrays; a `Loader` brings a subclass."""
@@ -32,6 +34,10 @@ class Destination:
     def copy_for(self, layout: Layout, gather: Gather) -> Copy:
         """How to run a gather."""
         return gather.copy
+
+    def finish(self, layout: Layout, arrays: list[np.ndarray]) -> list[Any]:
+        """What a batch holds for each array of the slab that was filled last."""
+        return [*map(_view, arrays)]
 
 
 class Source:
