@@ -13,9 +13,10 @@ processes, and `Loader` takes batches to a GPU.
 from shmreplay.batch import Batch
 from shmreplay.buffer import ReplayBuffer
 from shmreplay.buffer.mix import Mix
+from shmreplay.buffer.reader import Reader
 from shmreplay.buffer.writer import Writer
-from shmreplay.collectors.collector import Collector
 from shmreplay.collectors.collectors import Collectors
+from shmreplay.collectors.reports import Collector
 from shmreplay.errors import (
     ClosedError,
     CollectorError,
@@ -54,6 +55,7 @@ __all__ = [
     "Proportional",
     "Rank",
     "RateLimit",
+    "Reader",
     "Recorder",
     "ReplayBuffer",
     "ReplayError",

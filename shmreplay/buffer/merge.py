@@ -1,79 +1,177 @@
-"""Copying one buffer's rows into another, a few megabytes at a time."""
+"""Adding another buffer's rows under new ids, piece by piece: `extend_from` and `ingest`."""
+
+import threading
+from typing import Any
 
 import numpy as np
 
 from shmreplay.batch import Batch
-from shmreplay.kernels.tables import ENDED, PADDING
-from shmreplay.sampling import rows
-from shmreplay.sampling.sampler import Sampler
+from shmreplay.buffer.reader import Fetcher
+from shmreplay.checkpoint import pieces
+from shmreplay.checkpoint.pieces import Piece
+from shmreplay.kernels import tables
+from shmreplay.sampling.sampler import samplers_of
 from shmreplay.schema import values
+from shmreplay.schema.leaves import Schema
 from shmreplay.store import pacing, scan
 from shmreplay.store.append import Appender, Streams
+from shmreplay.store.context import KernelContext
 from shmreplay.store.handle import Handle
 from shmreplay.store.store import Store
+from shmreplay.store.walk import StreamNumbers, Walk
 from shmreplay.support import checks
 
-_CHUNK_BYTES = 4 << 20
+
+class _Copies:
+    """The streams here that continue those of another buffer."""
+
+    def __init__(self, context: KernelContext) -> None:
+        self._numbers = StreamNumbers()
+        self._streams = Streams(context, 1, cache_bytes=pieces.CACHE_BYTES)
+        self.written = 0  # Of the last piece, also if that raised.
+
+    def append(self, appender: Appender, unpacker: pieces.Unpacker, piece: Piece) -> None:
+        settings, rows, streams = appender.context.store.settings, piece.rows, self._streams
+        ids, marks = rows["id"].copy(), rows["marks"].astype(np.int64)
+        links, new_ids = np.empty(len(ids), tables.LINKS), np.full(len(ids), -1)
+        links["previous"], before, self.written = rows["previous"], self._numbers.lasts, 0
+        priorities = rows["priority"] if settings.priority and piece.has_priorities else None
+        try:
+            numbers = self._numbers.of(ids, links)
+            if len(self._numbers.lasts) > len(streams.states):
+                streams.grow(2 * len(self._numbers.lasts))
+            # These episodes were ended after their last row had been copied.
+            ended = (marks & tables.FIRST != 0) & (links["previous"] < ids[0])
+            appender.end_episodes(streams, numbers[ended])
+            for part, by_path in unpacker.chunks(piece, numbers):
+                appender.write(
+                    [by_path[leaf.path] for leaf in settings.schema.leaves],
+                    part.stop - part.start,
+                    new_ids[part],
+                    streams,
+                    streams.stride,
+                    numbers[part],
+                    None if priorities is None else priorities[part],
+                    marks[part],
+                    paced=False,
+                )
+        finally:
+            self.written = int(np.count_nonzero(new_ids >= 0))
+            if self.written < len(ids):
+                self._numbers.lasts = before
+                self._numbers.of(ids[: self.written], links)
+
+    def end_episodes(self, appender: Appender) -> None:
+        appender.end_episodes(self._streams)
 
 
-def extend_from(appender: Appender, source: Sampler, latest: int | None) -> None:
+def extend_from(appender: Appender, source: KernelContext, latest: int | None) -> None:
     store, other = appender.context.store, source.store
-    _check_compatible(store, other)
-    lowest, head = other.live_range()
+    if other.token == store.token:
+        raise ValueError("other is this same buffer; extend_from needs a second one")
+    _check_fields(store, other.settings.schema, "other")
     if latest is not None:
-        lowest = scan.start_of_newest(source.context, checks.integer("latest", latest, 0))
-    with_priorities = bool(store.settings.priority and other.settings.priority)
-    if with_priorities and other.settings.priority_limit > (limit := store.settings.priority_limit):
-        for _, links in scan.live_rows(source.context, lowest, head):
-            if (links["priority"] > limit).any():
-                raise values.bad_priority(links["priority"], limit)
+        latest = checks.integer("latest", latest, 0)
     if store.settings.rate_limit:
         pacing.admit_write(store, store.settings.rate_limit)
-
-    streams = Streams(appender.context, 1)
-    lane_after: dict[int, int] = {}  # By the id of each source stream's last copied row.
-    free_lanes: list[int] = []
-    chunk = max(1, min(scan.PIECE_ROWS, _CHUNK_BYTES // other.settings.schema.value_bytes))
-    for ids, links in scan.live_rows(source.context, lowest, head, chunk):
-        store.check_open()
-        batch = rows.those_left(source, ids.copy(), None)
-        links = links[np.searchsorted(ids, batch.ids)]
-        lanes = []
-        for row_id, previous in zip(batch.ids.tolist(), links["previous"].tolist(), strict=True):
-            if previous not in lane_after:
-                lane_after[previous] = free_lanes.pop() if free_lanes else len(lane_after)
-            lanes.append(lane_after.pop(previous))
-            lane_after[row_id] = lanes[-1]
-        if len(lane_after) > len(streams.states):
-            streams.grow(len(lane_after))
-        appender.write(
-            appender.listed(batch, {}),
-            len(lanes),
-            np.empty(len(lanes), np.int64),
-            streams,
-            streams.stride,
-            np.array(lanes, np.int64),
-            links["priority"] if with_priorities else None,
-            marks=links["marks"].copy(),
-            paced=False,
-        )
-        # A stream's state can hold several frames, and a buffer may have had thousands of streams.
-        for row_id in batch.ids[
-            (links["next"] == PADDING) & (links["marks"] & ENDED != 0)
-        ].tolist():
-            if row_id in lane_after:
-                free_lanes.append(lane_after.pop(row_id))
-                streams.states[["started", "open"]][free_lanes[-1]] = 0, 0
+    cutter, copies = pieces.Cutter(source), _Copies(appender.context)
+    unpacker = pieces.Unpacker(cutter.fields)
+    with Walk(source, latest=latest) as walk:
+        if (
+            other.settings.priority
+            and other.settings.priority_limit > store.settings.priority_limit
+        ):
+            for _, links in scan.live_rows(source, walk.start, walk.end):
+                _check_priorities(store, links["priority"])
+        for ids, _ in walk.pieces(min(cutter.rows_at_once(), scan.PIECE_ROWS)):
+            store.check_open()
+            piece = cutter.cut(ids)
+            assert piece, "held rows stay"
+            walk.let_go(walk.next)  # Before the write, which may wait for a copy the other way.
+            copies.append(appender, unpacker, piece)
 
 
 def fetch(handle: Handle, ids: np.ndarray) -> Batch:
     """Rows that a walk holds."""
-    with handle.sampler() as sampler:
-        return rows.those_left(sampler, ids.copy(), None)
+    with samplers_of(handle).borrowed() as sampler:
+        fetched = Fetcher(sampler, tuple(handle.store().settings.schema.by_path)).fetch(ids)
+        assert fetched, "held rows stay"
+        layout, arrays = fetched
+        arrays[layout.weights].fill(1)
+        return layout.batch([array.view() for array in arrays], ids)
 
 
-def _check_compatible(store: Store, other: Store) -> None:
-    if other.token == store.token:
-        raise ValueError("other is this same buffer; extend_from needs a second one")
-    if differences := store.settings.schema.differences(other.settings.schema):
-        raise ValueError(f"this buffer and other must have the same fields, but {differences}")
+class _Sender:
+    """How far the pieces of one reader have come."""
+
+    def __init__(self, context: KernelContext) -> None:
+        self.copies = _Copies(context)
+        self.expected = 0
+        self.missing: list[range] = []
+        self.begun: dict[int, int] = {}  # For pieces whose call raised, how many rows are in.
+
+
+class Ingester:
+    """What one handle remembers of the pieces that it has added."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self.reset()
+        handle.dependents.add(self)
+
+    def reset(self) -> None:
+        self._lock = threading.RLock()
+        self._senders: dict[bytes, _Sender] = {}
+        self._unpackers: dict[bytes, pieces.Unpacker] = {}
+
+    def ingest(self, data: Any) -> int:
+        appender = self._handle.appender()
+        store, (piece, reader, number) = appender.context.store, pieces.from_bytes(data)
+        _check_priorities(store, piece.rows["priority"])
+        with self._lock:
+            if piece.fields not in self._unpackers:
+                _check_fields(store, pieces.describe(piece.fields).schema, "the piece's")
+                self._unpackers[piece.fields] = pieces.Unpacker(piece.fields)
+            if reader not in self._senders:
+                self._senders[reader] = _Sender(appender.context)
+            sender = self._senders[reader]
+            is_late = number < sender.expected
+            if is_late and not any(number in gap for gap in sender.missing):
+                return 0
+            if store.settings.rate_limit:
+                pacing.admit_write(store, store.settings.rate_limit)
+            if number > sender.expected:
+                sender.copies.end_episodes(appender)
+                sender.missing.append(range(sender.expected, number))
+                sender.copies, sender.expected = _Copies(appender.context), number
+            copies = _Copies(appender.context) if is_late else sender.copies
+            begun, copies.written = sender.begun.get(number, 0), 0
+            try:
+                if len(rest := piece.rows[begun:]):
+                    copies.append(
+                        appender, self._unpackers[piece.fields], piece._replace(rows=rest)
+                    )
+            finally:
+                sender.begun[number] = begun + copies.written
+            if is_late:
+                copies.end_episodes(appender)
+                sender.missing = [part for gap in sender.missing for part in _without(gap, number)]
+            else:
+                sender.expected += 1
+            del sender.begun[number]
+            return copies.written
+
+
+def _without(gap: range, number: int) -> list[range]:
+    parts = [range(gap.start, min(number, gap.stop)), range(max(number + 1, gap.start), gap.stop)]
+    return [part for part in parts if part]
+
+
+def _check_fields(store: Store, schema: Schema, other: str) -> None:
+    if differences := store.settings.schema.differences(schema):
+        raise ValueError(f"this buffer and {other} must have the same fields, but {differences}")
+
+
+def _check_priorities(store: Store, priorities: np.ndarray) -> None:
+    if store.settings.priority and (priorities > store.settings.priority_limit).any():
+        raise values.bad_priority(priorities, store.settings.priority_limit)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from shmreplay import checkpoint
 from shmreplay.batch import Batch
 from shmreplay.buffer import merge
+from shmreplay.buffer.reader import Reader
 from shmreplay.buffer.writer import Writer
 from shmreplay.kernels import upkeep
 from shmreplay.kernels.layout import MAX_ID
@@ -565,19 +566,75 @@ class ReplayBuffer:
     def extend_from(self, other: "ReplayBuffer", latest: int | None = None) -> None:
         """Add the rows of another buffer, with their episodes and priorities, under new ids.
 
+        The writers of `other` wait before they overwrite a row that is not copied yet.
+
         Args:
             other: A buffer with the same names, shapes and dtypes.
             latest: How many of its newest rows, or `None` for all.
 
         Raises:
             ValueError: The fields differ, or `other` is this buffer.
+            TimeoutError: A `RateLimit` ran out of time.
+            MemoryError: The frames need more room, and there is none.
         """
         if not isinstance(other, ReplayBuffer):
             raise ValueError(
                 f"other must be a ReplayBuffer, got {type(other).__name__}; for arrays use extend()"
             )
-        with other._samplers.borrowed() as sampler:
-            merge.extend_from(self._handle.appender(), sampler, latest)
+        merge.extend_from(self._handle.appender(), other._handle.sequential_context(), latest)
+
+    def reader(
+        self,
+        length: int | None = None,
+        *,
+        burn_in: int = 0,
+        keys: Iterable[str] | None = None,
+        hold: bool = True,
+    ) -> Reader:
+        """Make a `Reader`, which gives every row once, from the oldest that is stored on.
+
+        Args:
+            length: With this it gives windows of so many steps, each env's one after another.
+            burn_in: The steps before each window, which are the end of the window before.
+            keys: The top-level fields to fetch, or `None` for all.
+            hold: Whether a writer waits before it overwrites a row that is not taken yet.
+
+        Returns:
+            The reader, for use in this process.
+
+        Raises:
+            ValueError: An argument is out of range.
+            ReplayError: Too many readers and saves hold rows of this buffer already.
+
+        Example:
+            >>> import shmreplay as sr
+            >>> buffer = sr.ReplayBuffer(10, {"x": sr.Field((), int)})
+            >>> _ = buffer.extend(x=[1, 2, 3, 4, 5])
+            >>> with buffer.reader(2) as reader:
+            ...     reader.take(2)["x"].tolist()
+            [[1, 2], [3, 4]]
+        """
+        return Reader(self._handle, length, burn_in, keys, hold)
+
+    def ingest(self, piece: bytes) -> int:
+        """Add the rows that a reader exported, under new ids.
+
+        Given one reader's pieces in order, this object continues each env's stream across them.
+        After a missing piece the open episodes end.
+
+        Args:
+            piece: What `Reader.export` returned, for a buffer with the same fields.
+
+        Returns:
+            How many rows were added. That is 0 for a piece that this object has added before.
+
+        Raises:
+            FormatError: The piece is damaged. Nothing is added.
+            ValueError: The fields differ.
+            TimeoutError: A `RateLimit` ran out of time.
+            MemoryError: The frames need more room. Given the piece again, it adds the rest.
+        """
+        return self._ingester.ingest(piece)
 
     def save(
         self, path: str | os.PathLike[str], *, progress: bool = False, hold: bool = True
@@ -649,6 +706,7 @@ class ReplayBuffer:
         self._settings, self._token = store.settings, store.token
         self._handle = Handle(store, seed, seated)
         self._samplers = samplers_of(self._handle)
+        self._ingester = merge.Ingester(self._handle)
         return self
 
 

@@ -18,7 +18,8 @@ import numpy as np
 
 from shmreplay.errors import FormatError
 from shmreplay.memory import files
-from shmreplay.memory.system import OpenFile, open_file, require_linux
+from shmreplay.memory.files import OpenFile, open_file
+from shmreplay.memory.linux import require_linux
 from shmreplay.support.text import printable
 
 FORMAT_VERSIONS = (1, 2, 3)

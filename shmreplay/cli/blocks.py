@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shmreplay.buffer.access import observe, store_of
+from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import FormatError
 from shmreplay.memory import header, names
-from shmreplay.memory.locks import LockFile
-from shmreplay.memory.system import OpenFile
+from shmreplay.memory.files import LockFile, OpenFile
 from shmreplay.store.seats import Occupant
+from shmreplay.store.store import Store
 
 LIVE, PERSISTENT, DEAD = "live", "persistent", "dead"
 DAMAGED, OTHER_VERSION, FOREIGN = "damaged", "other version", "foreign"
@@ -31,6 +31,12 @@ class Found:
     stats: dict[str, Any] | None = None
     occupants: Sequence[Occupant] = ()
     problem: str = ""  # What explains a bad state.
+
+
+def observe(name: str, directory: names.Directory = None) -> ReplayBuffer:
+    """A handle without a seat, which no counter shows. It must neither write nor draw."""
+    store = Store.attach(name, directory)
+    return ReplayBuffer.__new__(ReplayBuffer)._open(store, None, seated=False)
 
 
 def survey(directory: names.Directory, only: Collection[str] = ()) -> list[Found]:
@@ -53,7 +59,7 @@ def examine(name: str, directory: names.Directory) -> Found:
         if found.kind == "buffer" and found.state != DEAD:
             with observe(name, directory) as buffer:
                 found.stats = buffer.stats()
-                found.occupants = store_of(buffer).seats.occupants()
+                found.occupants = buffer._handle.store().seats.occupants()
     except FileNotFoundError:
         raise
     except FormatError as error:

@@ -11,7 +11,6 @@ import sys
 import time
 
 from shmreplay import checkpoint, kernels
-from shmreplay.buffer.access import observe
 from shmreplay.cli import blocks
 from shmreplay.kernels.jit import Kernel
 from shmreplay.memory import files, names
@@ -40,7 +39,7 @@ def info(name: str, directory: names.Directory, as_json: bool) -> None:
     """Describe a buffer or a checkpoint."""
     folder = names.resolve(directory)
     if os.sep not in name and os.path.lexists(os.path.join(folder, names.PREFIX + name)):
-        with observe(name, directory) as buffer:
+        with blocks.observe(name, directory) as buffer:
             stats, schema = buffer.stats(), Schema(buffer.fields)
     elif os.path.isfile(name):
         stats = checkpoint.describe(name)
@@ -73,7 +72,7 @@ def show(name: str, directory: names.Directory, output: str | None, rows: int) -
     checks.optional_module("matplotlib", "cli")
     from shmreplay.cli import picture
 
-    with observe(name, directory) as buffer:
+    with blocks.observe(name, directory) as buffer:
         figure = picture.draw(buffer, rows)
     path = output or f"{name}.png"
     figure.savefig(path, format=None if os.path.splitext(path)[1] else "png")
@@ -83,7 +82,7 @@ def show(name: str, directory: names.Directory, output: str | None, rows: int) -
 def save(name: str, path: str, directory: names.Directory, hold: bool) -> None:
     """Write a checkpoint of a buffer while its writers go on."""
     progress = sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
-    with observe(name, directory) as buffer:
+    with blocks.observe(name, directory) as buffer:
         rows = buffer.save(path, progress=progress, hold=hold)
     print(f"saved {rows:,} rows to {printable(path)}")
 

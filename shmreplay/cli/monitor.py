@@ -11,7 +11,6 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
-from shmreplay.buffer.access import observe
 from shmreplay.cli import blocks, tables
 from shmreplay.memory import names
 from shmreplay.store.seats import Occupant
@@ -40,7 +39,7 @@ def watch(
     wanted: list[str], directory: names.Directory, interval: float, count: int | None
 ) -> None:
     for name in wanted:
-        observe(name, directory).close()  # Says what is wrong with a name.
+        blocks.observe(name, directory).close()  # Says what is wrong with a name.
     before = read(wanted, directory)
     console = tables.new_console()
     with _display(console, view(before, None, console.is_terminal)) as display:

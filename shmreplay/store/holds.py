@@ -13,7 +13,7 @@ import numpy as np
 from shmreplay.errors import ReplayError
 from shmreplay.kernels.ring import HOLD_BITS, HOLD_NUMBERS, HOLDS, NOT_HELD
 from shmreplay.kernels.walk import set_hold
-from shmreplay.memory.locks import LockFile
+from shmreplay.memory.files import LockFile
 from shmreplay.store import pacing
 from shmreplay.store.seats import HOLD_LOCKS
 from shmreplay.store.store import Store
@@ -79,7 +79,7 @@ class Hold:
                 raise ReplayError(
                     "this write would overwrite a row that a reader of this same thread has not "
                     "taken, so it would wait for ever. Take rows first, close the reader, raise "
-                    "the capacity, or pass hold=False to reader()."
+                    "the capacity, or pass hold=False to reader(). The call's earlier rows are in."
                 )
 
 

@@ -23,7 +23,7 @@ class Walk:
     `peek` lists the next rows, and `passed` moves on. Ids are taken before they are filled, so a
     walk that follows keeps those without a row in `skipped`, and comes back to them.
 
-    A held row stays untouched, although it may have expired. So fetch it with `lowest()`.
+    A held row stays untouched, although it may have expired. Its stamp shows that.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Walk:
         self._find = kernels.find_rows.run
         self._unfilled = 0, 0.0  # The skipped ids below this one have had no row since then.
         self.hold = Hold(self._store) if hold else None
-        self.skipped = NO_INTS
+        self.capacity, self.skipped = self._store.capacity, NO_INTS
         self.start = self.next = self.end = self.missed = 0
 
     def __enter__(self) -> "Walk":
@@ -74,6 +74,9 @@ class Walk:
     def oldest(self) -> int:
         """The first id that is still to come."""
         return int(self.skipped[0]) if len(self.skipped) else self.next
+
+    def stops_writers(self) -> bool:
+        return self.hold is not None and self._control[HEAD] - self.capacity >= self.hold.oldest
 
     def peek(self, ids: np.ndarray, links: np.ndarray | None = None) -> int:
         """Fill in the next rows' rising ids, and return how many. With no `ids`, count them all."""
@@ -169,11 +172,12 @@ class Walk:
         When the next id is that slot's, we take it and leave it empty. So nobody can overwrite
         the late row before we have seen it. Its frames would not last, so for those we wait.
         """
-        ids, capacity, head = self.skipped, self._store.capacity, self._control[HEAD]
+        ids, capacity, head = self.skipped, self.capacity, self._control[HEAD]
         if self._store.layout.rings:
             return self.oldest()
         claimed, first = self._stamps(ids) < 0, head - capacity
-        if first < self._unfilled[0] and first in ids[claimed]:
+        paused = ids[claimed & (ids < self._control[VOID_BELOW])]
+        if ((first - paused) % capacity == 0)[paused <= first].any():
             words.swap_word.run(np.asarray(self._control), HEAD, head, head + 1)
         # The empty id will be skipped too, and is held in place of the late row's.
         return int(ids[~claimed | (ids >= first)].min(initial=self.next))

@@ -96,4 +96,5 @@ def _open(guard: object, attach: Callable[..., Any], arguments: tuple[Any, ...])
     return attach(*arguments)
 
 
+FOR_PROCESSES = {_Guard: _let_pass}  # A pickler with this in its dispatch table sends handles.
 ForkingPickler.register(_Guard, _let_pass)

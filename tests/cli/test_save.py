@@ -11,7 +11,6 @@ from support.cli_output import lines
 from support.processes import PATIENCE, wait_until
 
 import shmreplay as sr
-from shmreplay.buffer.access import store_of
 from shmreplay.checkpoint import archive
 from shmreplay.cli import main
 from shmreplay.store import holds, scan
@@ -41,7 +40,9 @@ def overtaken(make, monkeypatch):
         if writer.ident is None:
             writer.start()
             wait_until(
-                lambda: holds.first_held(store_of(buffer)) is not None or not writer.is_alive()
+                lambda: (
+                    holds.first_held(buffer._handle.store()) is not None or not writer.is_alive()
+                )
             )
             writer.join(0.1)  # Under a hold it cannot finish.
         add(*arguments)

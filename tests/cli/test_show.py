@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import shmreplay as sr
-from shmreplay.buffer.access import observe
 from shmreplay.cli import picture
+from shmreplay.cli.blocks import observe
 
 
 def test_show_writes_a_png_named_after_the_buffer(run, buffer):

@@ -10,7 +10,6 @@ from support.cli_output import lines, read_until
 from support.processes import Child, shared_array, wait_until
 
 import shmreplay as sr
-from shmreplay.buffer.access import store_of
 from shmreplay.cli import blocks, monitor
 from shmreplay.kernels.layout import LAST_ACTIVE
 
@@ -141,7 +140,7 @@ def test_top_puts_a_stuck_process_first_and_drops_a_killed_one(run, make, monkey
 
     def get_stuck():
         buffer.add(x=1)
-        seats = store_of(buffer).seats
+        seats = buffer._handle.store().seats
         seats.table[seats.own, LAST_ACTIVE] -= 3600 * 10**9
         buffer_is_written[0] = 1
         signal.pause()

@@ -102,7 +102,7 @@ def test_a_new_pickle_names_only_the_public_package(value):
 def test_a_handle_of_weights_opens_those_of_its_name(released):
     target = {"w": np.zeros(3)}
     with sr.SharedWeights({"w": np.arange(3.0)}) as weights:
-        name = weights.__reduce__()[1][0]
+        name = weights.name
 
         assert released("weights", name).pull(target)
     assert target["w"].tolist() == [0, 1, 2]
