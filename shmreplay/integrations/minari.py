@@ -5,6 +5,7 @@ An episode of T rows is T + 1 observations there. Fields that Minari has no plac
 """
 
 import functools
+import itertools
 import math
 import shutil
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmreplay.buffer import ReplayBuffer
+from shmreplay.buffer import ReplayBuffer, merge
 from shmreplay.buffer.access import context_of
 from shmreplay.errors import EmptyError, FormatError, SchemaError
 from shmreplay.integrations import filling
@@ -22,11 +23,10 @@ from shmreplay.schema.fields import Field
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.schema.roles import NUMERIC_ROLES
 from shmreplay.settings import Proportional, Rank
-from shmreplay.store import scan
+from shmreplay.store.walk import Walk
 from shmreplay.support import checks, nested
 from shmreplay.support.arrays import squeezed
 from shmreplay.support.nested import Path, nest
-from shmreplay.support.warning import warn
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -114,7 +114,7 @@ def to_minari(
 ) -> "MinariDataset":
     """Write the finished episodes as a new local Minari dataset, one at a time.
 
-    Writers may go on meanwhile; a warning counts the episodes that they overwrote too soon.
+    Writers may go on meanwhile. They wait before they overwrite a row that is still to be written.
 
     Args:
         buffer: It needs `obs`, `action`, `reward` and `next_obs`. Other fields go in `infos`.
@@ -135,32 +135,33 @@ def to_minari(
     schema = Schema(buffer.fields)
     _check_transitions(schema)
     folder = _new_folder(dataset_id)
-    episodes = scan.finished_episodes(context_of(buffer))
-    if not episodes:
-        raise EmptyError(
-            f"{buffer.name!r} holds no finished episode from its first row on. Collect more, or "
-            "end the open ones with end_episode()."
-        )
-    try:
-        arguments = _env_and_spaces(env, schema) | options
-        empty = _minari.create_dataset_from_buffers(
-            dataset_id, [], jpeg_encoding=False, **arguments
-        )
-        _check_space(empty.observation_space, "obs", schema)
-        _check_space(empty.action_space, "action", schema)
-        if _is_arrow(empty):
-            _check_arrow(schema, empty)
-        empty.storage.update_metadata({_FIELDS_KEY: schema.to_json()})
-        empty.storage.update_episodes(_those_left(buffer, episodes, empty))
-        dataset = _minari.MinariDataset(empty.storage)
-        if not dataset.total_episodes:
-            raise EmptyError("every episode was overwritten before its turn. Stop the writers.")
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)  # Minari would refuse the id from now on.
-        raise
-    if missed := len(episodes) - dataset.total_episodes:
-        warn(f"{missed:,} of {len(episodes):,} episodes were overwritten before their turn.")
-    return dataset
+    with Walk(context_of(buffer)) as walk:
+        episodes = walk.episodes()
+        if (first := next(episodes, None)) is None:
+            raise EmptyError(
+                f"{buffer.name!r} holds no finished episode from its first row on. Collect more, "
+                "or end the open ones with end_episode()."
+            )
+        try:
+            empty = _empty_dataset(dataset_id, schema, _env_and_spaces(env, schema) | options)
+            empty.storage.update_episodes(
+                _episode(merge.fetch(buffer._handle, ids), empty)
+                for ids in itertools.chain([first], episodes)
+            )
+            return _minari.MinariDataset(empty.storage)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)  # Minari would refuse the id from now on.
+            raise
+
+
+def _empty_dataset(dataset_id: str, schema: Schema, arguments: dict[str, Any]) -> Any:
+    empty = _minari.create_dataset_from_buffers(dataset_id, [], jpeg_encoding=False, **arguments)
+    _check_space(empty.observation_space, "obs", schema)
+    _check_space(empty.action_space, "action", schema)
+    if _is_arrow(empty):
+        _check_arrow(schema, empty)
+    empty.storage.update_metadata({_FIELDS_KEY: schema.to_json()})
+    return empty
 
 
 def _local_dataset(dataset_id: str) -> "MinariDataset":
@@ -383,17 +384,8 @@ def _check_arrow(schema: Schema, dataset: Any) -> None:
                 )
 
 
-def _those_left(buffer: ReplayBuffer, episodes: list[np.ndarray], dataset: Any) -> Iterator[Any]:
-    keys = [name for name in buffer.fields if name != "next_obs"]
-    for ids in episodes:
-        try:
-            rows, last = buffer.get(ids, keys=keys), buffer.get(ids[-1:], keys=["next_obs"])
-        except KeyError:
-            continue
-        yield _episode(rows, last, dataset)
-
-
-def _episode(rows: Mapping[str, Any], last: Mapping[str, Any], dataset: Any) -> Any:
+def _episode(rows: Mapping[str, Any], dataset: Any) -> Any:
+    last = nested.map_leaves(lambda array: array[-1:], rows["next_obs"])
     unset = np.zeros(len(rows["reward"]), bool)
     terminations = rows.get("terminated", rows.get("done", unset)).astype(bool)
     truncations = rows.get("truncated", unset).astype(bool)
@@ -404,7 +396,7 @@ def _episode(rows: Mapping[str, Any], last: Mapping[str, Any], dataset: Any) -> 
     if is_arrow := _is_arrow(dataset):  # Minari cannot read back an info that is a flat array.
         infos = {path: list(array) if array.ndim == 1 else array for path, array in infos.items()}
     return _minari.data_collector.EpisodeBuffer(
-        observations=_joined(dataset.observation_space, is_arrow, rows["obs"], last["next_obs"]),
+        observations=_joined(dataset.observation_space, is_arrow, rows["obs"], last),
         actions=_joined(dataset.action_space, is_arrow, rows["action"]),
         rewards=rows["reward"],
         terminations=terminations,

@@ -1,4 +1,5 @@
 import os
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -250,28 +251,26 @@ def test_writing_a_dataset_is_neither_counted_nor_paced(make_buffer):
     assert buffer.stats() == before
 
 
-@pytest.mark.parametrize("overwritten", [1, 2])
-def test_episodes_overwritten_meanwhile_are_reported(
-    make_buffer, monkeypatch, datasets, overwritten
-):
+@pytest.mark.parametrize("clears", [False, True])
+def test_every_episode_is_written_while_a_writer_runs(make_buffer, monkeypatch, clears):
     buffer = make_buffer(2, STEPS)
     buffer.add(step(0, terminated=True))
     buffer.add(step(10, terminated=True))
     create = minari.create_dataset_from_buffers
+    writer = threading.Thread(target=lambda: [buffer.add(step(obs)) for obs in (20, 21, 22)])
 
     def create_while_a_writer_runs(*args, **kwargs):
-        for obs in range(overwritten):
-            buffer.add(step(obs))
+        if clears:
+            buffer.clear()
+        writer.start()
+        writer.join(0.1)
         return create(*args, **kwargs)
 
     monkeypatch.setattr(minari, "create_dataset_from_buffers", create_while_a_writer_runs)
-    if overwritten == 1:
-        with pytest.warns(UserWarning, match="1 of 2 episodes were overwritten"):
-            assert observations_of(to_minari(buffer, ID)) == [[10, 11]]
-    else:
-        with pytest.raises(sr.EmptyError, match="every episode was overwritten"):
-            to_minari(buffer, ID)
-        assert not (datasets / ID).exists()
+
+    assert observations_of(to_minari(buffer, ID)) == [[0, 1], [10, 11]]
+    writer.join(30)
+    assert buffer.latest()["obs"].tolist() == [21, 22]
 
 
 def test_episodes_stay_apart_although_no_flag_or_jump_parts_them():

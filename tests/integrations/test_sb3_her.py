@@ -80,7 +80,8 @@ def test_hindsight_itself_draws_as_the_library_does_from_interleaved_envs(make_b
         *_, dones, _ = recorder.step(np.zeros(2, int))
 
     batch = buffer.sample(
-        DRAWS, hindsight=sr.Hindsight(envs.envs[0].compute_reward, strategy=strategy)
+        DRAWS,
+        hindsight=sr.Hindsight(envs.envs[0].compute_reward, strategy=strategy, terminated="stored"),
     )
 
     assert dones.all()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -183,7 +183,8 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
 
     def _draw_relabelled(self, count: int, env: Any) -> Drawn:
         strategy: Any = _strategy(self.goal_selection_strategy).name.lower()
-        hindsight = Hindsight(self._reward_function(env), share=1, strategy=strategy)
+        reward = _Reward(self.env, env, self.obs_shape["achieved_goal"])
+        hindsight = Hindsight(reward, share=1, strategy=strategy, terminated="stored")
         batch = self.buffer.sample(
             count,
             n_step=self.n_steps,
@@ -193,23 +194,25 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
         )
         return batch, batch["reward"], batch.steps if self.n_steps > 1 else None
 
-    def _reward_function(self, normaliser: Any) -> Callable[..., np.ndarray]:
-        """It normalises each step's reward, since `VecNormalize` clips them one by one."""
-
-        def reward(achieved: np.ndarray, desired: np.ndarray, _: None) -> np.ndarray:
-            assert self.env is not None
-            shape = len(achieved), *self.obs_shape["achieved_goal"]
-            goals = achieved.reshape(shape), desired.reshape(shape)
-            infos: list[dict[str, Any]] = [{} for _ in range(len(achieved))]
-            (rewards,) = self.env.env_method("compute_reward", *goals, infos, indices=[0])
-            return self._normalize_reward(np.asarray(rewards, np.float32), normaliser)
-
-        return reward
-
     def __getstate__(self) -> tuple[dict[str, Any], np.ndarray]:
         """An env may not pickle, so `load_replay_buffer` calls `set_env`."""
         attributes, checkpoint = super().__getstate__()
         return attributes | {"env": None}, checkpoint
+
+
+class _Reward(NamedTuple):
+    """The rewards for new goals. Equal ones let a draw reuse its plan, as closures would not."""
+
+    env: Any
+    normaliser: Any  # It gets each step's reward, since it clips them one by one.
+    shape: tuple[int, ...]
+
+    def __call__(self, achieved: np.ndarray, desired: np.ndarray, _: None) -> np.ndarray:
+        goals = (goal.reshape(len(goal), *self.shape) for goal in (achieved, desired))
+        infos: list[dict[str, Any]] = [{} for _ in range(len(achieved))]
+        (rewards,) = self.env.env_method("compute_reward", *goals, infos, indices=[0])
+        rewards = np.asarray(rewards, np.float32)
+        return rewards if self.normaliser is None else self.normaliser.normalize_reward(rewards)
 
 
 class OpenEpisodes:
