@@ -23,7 +23,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 bench: $(BENCH_VENV)/.has-bench
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
-# With the Python at hand, which needs only NumPy, Numba, multiprocess, torch and pytest.
+# With the Python at hand, which needs only the package's dependencies, torch and pytest.
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 

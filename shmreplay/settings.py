@@ -56,8 +56,8 @@ class Rank:
     Args:
         alpha: From 0, which draws uniformly, to 16.
         normalize: Whether weights are divided by the largest in the batch or in the buffer.
-        refresh_every: After how many batches a thread sorts the rows again. Rows that came since
-            then rank first.
+        refresh_every: After how many batches the rows are sorted anew, which takes in other
+            processes' updates. New rows and this object's own updates count at once.
 
     Raises:
         ValueError: An argument is out of range.

@@ -7,8 +7,10 @@ from importlib.util import find_spec
 import pytest
 
 import shmreplay as sr
+from shmreplay.kernels.jit import Kernel
+from shmreplay.support.lazy import lazy
 
-# These tests run where only NumPy, Numba, multiprocess, torch and pytest are installed.
+# These tests need only the package's own dependencies, torch and pytest.
 GPU_MARKERS = {"cuda", "in_place_of_cuda"}
 
 
@@ -23,7 +25,20 @@ def pytest_addoption(parser):
         parser.addini("timeout", "has no effect without pytest-timeout")
 
 
+def check_kernel_calls():
+    """Have Numba's dispatcher refuse an argument of the wrong type, which `run` would misread."""
+    load = vars(Kernel)["run"]._make
+
+    def run(kernel):
+        load(kernel)
+        kernel.dispatcher.disable_compile()
+        return kernel.dispatcher
+
+    Kernel.run = lazy(run)
+
+
 def pytest_configure(config):
+    check_kernel_calls()
     if not gpu_markers_chosen(config):
         from hypothesis import HealthCheck, settings
 

@@ -52,7 +52,10 @@ def mix(make_buffer):
 
 @pytest.fixture
 def transitions(mix):
-    options = {"future": sr.Future(["obs"]), "hindsight": sr.Hindsight(goal_reward)}
+    options = {
+        "future": sr.Future(["obs"]),
+        "hindsight": sr.Hindsight(goal_reward, terminated="stored"),
+    }
     return mix.sample(ROWS, n_step=2, gamma=0.5, **options)
 
 

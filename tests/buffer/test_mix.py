@@ -1,6 +1,7 @@
 """`Mix`: exact shares, even spreading, and each buffer's own way of drawing."""
 
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -43,11 +44,6 @@ def test_counts_are_exact_and_every_stretch_of_the_batch_has_the_shares(shares, 
         np.multiply(shares, size) / sum(shares),
     )
     assert (np.abs(counts - exact) < 1).all()
-    remainders = exact - np.floor(exact)
-    assert (
-        remainders[counts > exact].min(initial=1)
-        >= remainders[counts < exact].max(initial=0) - 1e-9
-    )
     so_far = np.cumsum(batch.source[:, None] == np.arange(len(shares)), axis=0)
     assert np.abs(so_far - np.outer(np.arange(1, size + 1), counts / size)).max() <= min(
         len(shares) / 2, 2
@@ -55,21 +51,39 @@ def test_counts_are_exact_and_every_stretch_of_the_batch_has_the_shares(shares, 
     assert [buffer.stats()["sampled"] for buffer in buffers] == counts.tolist()
 
 
-def test_each_buffer_draws_and_weighs_its_own_part(pair):
+def test_each_buffer_draws_its_own_part_and_all_are_weighed_together(pair):
     batch = sr.Mix(pair).sample(20_000, beta=1)
 
     online, demos = batch.take(batch.source == 0), batch.take(batch.source == 1)
     assert_distribution(online["obs"], {0: 1, 1: 2, 2: 3, 3: 4})
     assert_distribution(demos["obs"], dict.fromkeys([100, 101, *range(110, 117)], 1))
     np.testing.assert_allclose(online.weights, 1 / (online["obs"] + 1), rtol=1e-6)
-    assert (demos.weights == 1).all()
+    np.testing.assert_allclose(demos.weights, 1 / 2.5, rtol=1e-6)  # As a row of mean priority.
 
 
-def test_the_batch_is_one_allocation(pair):
-    batch = sr.Mix(pair).sample(8, gamma=0.9)
+def test_ranks_are_weighed_against_a_uniform_buffer(pair, make_buffer):
+    ranked = make_buffer(8, STEP, priority=sr.Rank(1))
+    ranked.extend(episode(0, 2), priority=[5, 3])
 
-    arrays = [*batch.values(), batch.weights, batch.discount, batch.source]
-    assert len({id(array.base) for array in arrays}) == 1
+    batch = sr.Mix([ranked, pair[1]]).sample(200, beta=1)
+
+    expected = np.where(batch.source, 2 / 3, np.where(batch["obs"], 1, 1 / 2))
+    np.testing.assert_allclose(batch.weights, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+@pytest.mark.parametrize("shares", [(1, 99), (2, 98), (1, 1, 1), (7, 25, 68)])
+def test_remainders_are_rounded_so_that_each_share_is_right_in_the_long_run(pair, shares, seeded):
+    mix, exact = sr.Mix([pair[1]] * len(shares), shares), 32 * np.divide(shares, sum(shares))
+
+    sources = np.array([mix.sample(32, seed=n if seeded else None).source for n in range(1000)])
+
+    for number, (low, rest) in enumerate(zip(*np.divmod(exact, 1), strict=True)):
+        counts = (sources == number).sum(axis=1)
+        if rest:
+            assert_distribution(counts, {low: 1 - rest, low + 1: rest})
+        else:
+            assert set(counts) == {low}
 
 
 def test_whole_episodes_are_padded_to_the_longest_of_any_buffer(pair):
@@ -159,7 +173,7 @@ def test_it_pickles_and_a_seed_fixes_it_without_tying_its_buffers_together(pair)
 
     batch = mix.sample(64, seed=5)
 
-    assert np.array_equal(pickle.loads(pickle.dumps(mix)).sample(64, seed=5).ids, batch.ids)
+    assert np.array_equal(pickle.loads(ForkingPickler.dumps(mix)).sample(64, seed=5).ids, batch.ids)
     assert not np.array_equal(batch["obs"][::2], batch["obs"][1::2])
 
 

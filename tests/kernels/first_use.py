@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import shmreplay as sr
-from shmreplay.kernels import gather, mutable, returns, sumtree, write
+from shmreplay.kernels import gather, mutable, sumtree, write
 from shmreplay.kernels.frames import packed, plain
 
 
@@ -54,7 +54,7 @@ def main():
             plain.read,
             packed.put,
             sumtree.refresh_trees,
-            returns.walk_windows,
+            gather.walk_windows,
         ):
             name = f"{hook.function.__module__.rpartition('.')[2]}.{hook.function.__name__}"
             texts[name] = hook.address and hook.compiled[0].inspect_llvm()

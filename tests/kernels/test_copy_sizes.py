@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shmreplay as sr
-from shmreplay.sampling import plan
+from shmreplay.sampling import gather
 from shmreplay.schema import values
 
 
@@ -22,7 +22,7 @@ def test_fields_of_every_small_size_come_back_whole(make_buffer):
 @pytest.mark.parametrize("cached_bytes", [0, 2**30])
 @pytest.mark.parametrize("frame_bytes", [1, 511, 512, 513, 575, 576, 1023, 1089, 7056])
 def test_frames_of_any_size_come_back_whole(make_buffer, monkeypatch, frame_bytes, cached_bytes):
-    monkeypatch.setattr(plan, "_CACHED_BYTES", cached_bytes)
+    monkeypatch.setattr(gather, "_CACHED_BYTES", cached_bytes)
     frames = np.random.default_rng(0).integers(256, size=(73, frame_bytes), dtype=np.uint8)
     stacks = frames[np.arange(71)[:, None] + np.arange(3)]
     field = sr.Frames((3, frame_bytes), stack=3)

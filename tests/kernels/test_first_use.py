@@ -11,9 +11,9 @@ from support.processes import PATIENCE, python, run
 
 import shmreplay as sr
 from shmreplay.kernels import cache, inputs
-from shmreplay.sampling import blueprint
+from shmreplay.sampling import slab
 from shmreplay.schema import values
-from shmreplay.store import appender
+from shmreplay.store import append
 
 ONE_SMALL_KERNEL = "from shmreplay.kernels import words; words.fence.run()"
 
@@ -126,12 +126,14 @@ def test_a_long_compilation_says_so_once_on_a_terminal(tmp_path):
 
 
 def test_where_views_are_not_counted_no_memory_is_reused(make_buffer, monkeypatch):
-    assert blueprint.CAN_REUSE
-    monkeypatch.setattr(blueprint, "_view", lambda array: array.copy())
-    assert not blueprint._views_are_counted()
+    assert slab.CAN_REUSE
+    monkeypatch.setattr(
+        slab, "_Memory", np.ndarray
+    )  # Views would then hold it in their array's place.
+    assert not slab._views_are_counted()
     monkeypatch.undo()
-    monkeypatch.setattr(blueprint, "CAN_REUSE", False)
-    monkeypatch.setattr(blueprint, "getrefcount", lambda _: pytest.fail("a slab was pooled"))
+    monkeypatch.setattr(slab, "CAN_REUSE", False)
+    monkeypatch.setattr(slab, "getrefcount", lambda _: pytest.fail("a slab was pooled"))
     buffer = make_buffer(4, {"x": sr.Field()})
     buffer.add(x=1)
 
@@ -140,7 +142,7 @@ def test_where_views_are_not_counted_no_memory_is_reused(make_buffer, monkeypatc
 
 def test_unknown_layouts_of_arrays_are_refused_before_a_kernel_reads_one(make_buffer, monkeypatch):
     monkeypatch.setattr(inputs, "_FLAGS", inputs._FLAGS - 8)
-    monkeypatch.setattr(appender, "check_layouts", appender.check_layouts.__wrapped__)
+    monkeypatch.setattr(append, "check_layouts", append.check_layouts.__wrapped__)
 
     with pytest.raises(sr.ReplayError, match="NumPy"):
         make_buffer(4, {"x": sr.Field()}).add(x=1)

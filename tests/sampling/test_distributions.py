@@ -92,16 +92,19 @@ def test_latest_is_uniform_whatever_the_priorities(make_buffer, scheme, latest):
     assert sorted(buffer.sample(len(newest), latest=latest, replace=False).ids) == list(newest)
 
 
-def test_between_sorts_new_rows_lead_and_rows_that_are_gone_leave_gaps(make_buffer):
-    buffer = make_buffer(8, NUMBER, priority=sr.Rank(1))
-    buffer.extend(x=range(8), priority=[8, 7, 1, 2, 3, 4, 5, 6])
-    buffer.sample(1)
-    buffer.extend(x=[8, 9], priority=0)
+def test_between_sorts_new_rows_and_updates_count_at_their_true_rank(make_buffer):
+    buffer, random = make_buffer(700, NUMBER, priority=sr.Rank(1)), np.random.default_rng(0)
+    buffer.add(x=0)
+    for count in random.integers(1, 200, 40):
+        buffer.sample(1)
+        buffer.extend(x=np.zeros(count), priority=random.choice([1e-6, 1, 9 * random.random()]))
+        buffer.update_priorities(random.choice(buffer.ids(), 50), random.random(50))
+        ids, batch = buffer.ids(), buffer.sample(64, beta=1)
+        ranks = len(ids) - np.lexsort([ids, buffer.priorities(ids)]).argsort()
 
-    drawn = buffer.sample(DRAWS)["x"]
-
-    masses = {x: 1 / rank for rank, x in enumerate([7, 6, 5, 4, 3, 2], 5)}
-    assert_distribution(drawn, {9: 1, 8: 1 / 2, **masses})
+        drawn = ranks[batch.ids - ids[0]]
+        np.testing.assert_allclose(batch.weights, drawn / drawn.max(), rtol=1e-5)
+    assert_distribution(buffer.sample(DRAWS).ids, dict(zip(ids.tolist(), 1 / ranks, strict=True)))
 
 
 @pytest.fixture
@@ -126,7 +129,7 @@ def test_starts_are_equally_likely(episodes):
 @pytest.mark.parametrize(
     ("options", "anchors"),
     [
-        ({"length": 3}, {100: 4, 200: 4, 300: 1, 301: 1, 302: 1, 303: 1}),
+        ({"length": 3}, {5: 2, 6: 2, 100: 4, 200: 4, 300: 1, 301: 1, 302: 1, 303: 1}),
         ({"length": None}, {100: 1, 200: 1, 300: 1}),
         ({"length": 5, "latest": 2}, {200: 2, 300: 1, 301: 1}),
     ],
@@ -140,7 +143,7 @@ def test_episodes_are_equally_likely_and_so_are_their_anchors(episodes, options,
 def test_episodes_without_replacement_come_in_every_order(episodes):
     drawn = np.array(
         [
-            episodes.sample_sequences(2, 1, by="episode", replace=False)["obs"][:, 0] // 100
+            episodes.sample_sequences(2, None, by="episode", replace=False)["obs"][:, 0] // 100
             for _ in range(1000)
         ]
     )

@@ -1,6 +1,7 @@
 """`Future` and `Hindsight`: which later row is chosen, and what is made of it."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import shmreplay as sr
 DRAWS = 20_000
 GOALS = {"achieved_goal": sr.Field(), "desired_goal": sr.Field()}
 GOAL_STEP = STEP | {"obs": GOALS, "next_obs": GOALS}
+
+stored_ends = partial(sr.Hindsight, terminated="stored")
 
 
 def goal_steps(positions, ends):
@@ -76,7 +79,7 @@ def test_goals_are_uniform_over_the_stored_rows_that_the_strategy_names(
     buffer, ids = interleaved
 
     batch = buffer.get(
-        np.full(DRAWS, ids[4]), hindsight=sr.Hindsight(distance, share=1, strategy=strategy)
+        np.full(DRAWS, ids[4]), hindsight=stored_ends(distance, share=1, strategy=strategy)
     )
 
     assert_distribution(batch["obs"]["desired_goal"], dict.fromkeys(goals, 1))
@@ -86,7 +89,7 @@ def test_goals_are_uniform_over_the_stored_rows_that_the_strategy_names(
 
 def test_every_step_of_a_transition_is_rewarded_for_the_new_goal(interleaved):
     buffer, ids = interleaved
-    her = sr.Hindsight(distance, share=1, strategy="final")
+    her = stored_ends(distance, share=1, strategy="final")
 
     batch = buffer.get(ids[[4, 8]], n_step=3, gamma=0.5, hindsight=her)
 
@@ -95,9 +98,9 @@ def test_every_step_of_a_transition_is_rewarded_for_the_new_goal(interleaved):
 
 
 def test_relabelled_rows_are_spread_evenly(interleaved):
-    batch = interleaved[0].sample(256, hindsight=sr.Hindsight(distance))
+    batch = interleaved[0].sample(256, hindsight=stored_ends(distance))
 
-    assert batch.relabelled.sum() == 204
+    assert batch.relabelled.sum() in (204, 205)
     assert set(batch.relabelled.reshape(-1, 16).sum(axis=1)) <= {12, 13}
     assert np.array_equal(batch["reward"] == -99, ~batch.relabelled)
 
@@ -106,7 +109,7 @@ def test_relabelled_rows_are_spread_evenly(interleaved):
 def test_each_buffer_of_a_mix_has_its_share_relabelled(interleaved, shares, share):
     mix = sr.Mix([interleaved[0]] * 2, shares)
 
-    batch = mix.sample(200, hindsight=sr.Hindsight(distance, share=share))
+    batch = mix.sample(200, hindsight=stored_ends(distance, share=share))
 
     assert [batch.relabelled[batch.source == n].mean() for n in (0, 1)] == [share, share]
     assert np.array_equal(batch["reward"] == -99, ~batch.relabelled)
@@ -116,7 +119,7 @@ def test_long_transitions_are_rewarded_and_cost_by_their_length_not_by_n_step(ma
     buffers = [make_buffer(1_000_000, GOAL_STEP) for _ in range(2)]
     for buffer, length in zip(buffers, (5, 40), strict=True):
         buffer.extend(goal_steps(np.arange(length), np.arange(length) == length - 1))
-    hindsight = sr.Hindsight(distance, share=1, strategy="final")
+    hindsight = stored_ends(distance, share=1, strategy="final")
 
     batch = sr.Mix(buffers).sample(4096, n_step=10**9, gamma=1, hindsight=hindsight)
 
@@ -129,7 +132,7 @@ def test_a_goal_that_would_wrap_is_refused(make_buffer):
     buffer = make_buffer(4, GOAL_STEP | {"obs": goals, "next_obs": goals})
 
     with pytest.raises(sr.SchemaError, match="declare them alike"):
-        buffer.sample(1, hindsight=sr.Hindsight(distance))
+        buffer.sample(1, hindsight=stored_ends(distance))
 
 
 def test_goals_may_be_images_and_nested(make_buffer):
@@ -173,7 +176,7 @@ def test_goals_come_from_the_own_episode_while_a_writer_laps_the_ring(make_buffe
         wait_until(lambda: len(buffer) == 600)
         laps = buffer.stats()["added"] + 20 * 600
         while buffer.stats()["added"] < laps:
-            her, future = sr.Hindsight(distance, share=1, strategy=strategy), sr.Future()
+            her, future = stored_ends(distance, share=1, strategy=strategy), sr.Future()
             batch = buffer.sample(64, n_step=2, gamma=1, hindsight=her, future=future)
             own, goal = batch["obs"]["achieved_goal"], batch["obs"]["desired_goal"] - 1
             assert np.array_equal(own // 50, goal // 50)
@@ -182,7 +185,7 @@ def test_goals_come_from_the_own_episode_while_a_writer_laps_the_ring(make_buffe
 
 
 def test_a_batch_pickles_with_its_new_attributes(interleaved):
-    batch = interleaved[0].sample(8, future=sr.Future(), hindsight=sr.Hindsight(distance))
+    batch = interleaved[0].sample(8, future=sr.Future(), hindsight=stored_ends(distance))
 
     np.testing.assert_equal(pickle.loads(pickle.dumps(batch)).to_dict(), batch.to_dict())
 
@@ -197,12 +200,84 @@ def test_a_batch_pickles_with_its_new_attributes(interleaved):
         (lambda: {"future": 3}, "Future"),
         (lambda: {"hindsight": distance}, "Hindsight"),
         (lambda: {"hindsight": sr.Hindsight(0.0)}, "reward"),
-        (lambda: {"hindsight": sr.Hindsight(distance, share=80)}, "share"),
-        (lambda: {"hindsight": sr.Hindsight(distance, strategy="last")}, "strategy"),
-        (lambda: {"hindsight": sr.Hindsight(distance, achieved="got")}, "achieved="),
-        (lambda: {"hindsight": sr.Hindsight(lambda *_: 0.0)}, "reward of each"),
+        (lambda: {"hindsight": stored_ends(distance, share=80)}, "share"),
+        (lambda: {"hindsight": stored_ends(distance, strategy="last")}, "strategy"),
+        (lambda: {"hindsight": stored_ends(distance, achieved="got")}, "achieved="),
+        (lambda: {"hindsight": stored_ends(lambda *_: 0.0)}, "reward function.*each"),
+        (lambda: {"hindsight": sr.Hindsight(distance, terminated=True)}, "terminated"),
     ],
 )
 def test_a_bad_argument_is_named(interleaved, options, named):
     with pytest.raises(ValueError, match=named):
         interleaved[0].sample(8, **options())
+
+
+@pytest.mark.parametrize(("share", "size"), [(0.29, 100), (0.8, 1), (0.01, 32), (0.5, 3)])
+def test_the_relabelled_share_is_right_in_the_long_run(interleaved, share, size):
+    her = stored_ends(distance, share=share)
+
+    counts = [interleaved[0].sample(size, hindsight=her).relabelled.sum() for _ in range(1000)]
+
+    low, rest = divmod(round(share * size, 9), 1)
+    if rest:
+        assert_distribution(counts, {low: 1 - rest, low + 1: rest})
+    else:
+        assert set(counts) == {low}
+
+
+def reached(achieved, desired, info):
+    return achieved == desired
+
+
+@pytest.mark.parametrize("keys", [None, ["obs", "reward"]])
+@pytest.mark.parametrize("terminated", [reached, lambda a, b, _: bool(np.all(a == b))])
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+def test_the_new_goal_decides_where_a_transition_ends(interleaved, strategy, terminated, keys):
+    buffer, ids = interleaved
+    her = sr.Hindsight(distance, strategy=strategy, terminated=terminated)
+
+    batch = buffer.get(ids[2:10].repeat(30), n_step=3, gamma=0.5, hindsight=her, keys=keys)
+
+    for place in range(len(batch.ids)):
+        start, goal = (int(batch["obs"][name][place]) for name in GOALS)
+        steps = min(3, 10 - start)
+        ends, total = start + steps == 10, -99 * (2 - 0.5 ** (steps - 1))
+        if batch.relabelled[place]:
+            ends = start < goal <= start + steps
+            steps = goal - start if ends else steps
+            total = sum(0.5**k * (start + k + 1 - goal) for k in range(steps))
+        assert (batch.steps[place], batch["reward"][place]) == (steps, total)
+        assert batch.discount[place] == (0 if ends else 0.5**steps)
+        if not keys:
+            assert batch["terminated"][place] == ends
+            assert batch["next_obs"]["achieved_goal"][place] == start + steps
+
+
+def test_single_steps_that_reach_their_new_goal_are_terminated(interleaved):
+    her = sr.Hindsight(distance, share=1, strategy="episode", terminated=reached)
+
+    batch = interleaved[0].sample(500, hindsight=her)
+
+    assert np.array_equal(batch["terminated"], batch["reward"] == 0) and batch["terminated"].any()
+
+
+def test_each_agent_is_terminated_by_its_own_goal(make_buffer):
+    goals = dict.fromkeys(GOALS, sr.Field(2))
+    buffer = make_buffer(4, {"next_obs": goals, "reward": sr.Field(2), "done": sr.Field(2, bool)})
+    places, zeros = [[1, 1], [1, 2]], np.zeros((2, 2))
+    ids = buffer.extend(next_obs=dict.fromkeys(GOALS, places), reward=zeros, done=zeros)
+    her = sr.Hindsight(distance, share=1, strategy="final", terminated=reached)
+
+    batch = buffer.get(ids, gamma=0.5, hindsight=her)
+
+    assert batch.discount.tolist() == [[0, 0.5], [0, 0]]
+
+
+@pytest.mark.parametrize("keys", [None, ["obs"]])
+def test_a_stored_end_under_a_new_goal_is_refused_until_it_is_decided(interleaved, keys):
+    buffer, ids = interleaved
+    options = {"n_step": 2, "gamma": 1, "keys": keys, "hindsight": sr.Hindsight(distance, share=1)}
+
+    assert buffer.get(ids[2:8], **options).relabelled.all()
+    with pytest.raises(ValueError, match="terminated=.*'stored'"):
+        buffer.get(ids[8], **options)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from support.insides import Insides
 from support.rows import EXACT, NUMBER, STEP, assert_distribution, episode
 
 import shmreplay as sr
@@ -220,19 +221,39 @@ def test_weights_undo_the_probabilities(holding, ranked, normalize, replace):
     assert_allclose(batch.weights, weights[batch["x"]] / largest, rtol=1e-5)
 
 
-def test_rank_sorts_again_after_refresh_every_batches(holding):
+def test_rank_sees_another_handles_updates_after_refresh_every_batches(holding):
     buffer = holding([3, 2, 1], sr.Rank(alpha=16, refresh_every=3))
     tops = [buffer.sample(1)["x"][0]]
-    buffer.update_priorities(buffer.ids(), [1, 2, 3])
+    with sr.ReplayBuffer.attach(buffer.name) as other:
+        other.update_priorities(buffer.ids(), [1, 2, 3])
     tops += [buffer.sample(1)["x"][0] for _ in range(3)]
     assert tops == [0, 0, 0, 2]
 
 
-def test_rows_not_ranked_yet_come_first(holding):
-    buffer = holding([3, 2, 1], sr.Rank(alpha=16), capacity=8)
-    buffer.sample(1)
-    buffer.add(x=3, priority=0)
-    assert buffer.sample(2, replace=False)["x"].tolist() == [3, 0]
+@pytest.mark.parametrize("updates", [1, 1100])
+def test_rank_follows_the_handles_updates_in_a_mix_and_a_loader_too(holding, updates):
+    buffer = holding(np.arange(2000.0), sr.Rank(alpha=16))
+    mix = sr.Mix([buffer, buffer])
+    with sr.Loader(buffer, 2, device="numpy", prefetch=0) as loader:
+        draws = [lambda: buffer.sample(2), lambda: mix.sample(2), lambda: next(loader)]
+        assert [draw()["x"].tolist() for draw in draws] == [[1999, 1999]] * 3
+
+        buffer.update_priorities([0, 1999], [1999, 0])
+        for _ in range(updates):
+            buffer.update_priorities([5], [5])
+
+        assert [draw()["x"].tolist() for draw in draws] == [[0, 0]] * 3
+
+
+def test_rank_takes_in_a_row_that_is_committed_after_a_draw(holding):
+    buffer = holding([1, 2, 9], sr.Rank(alpha=16), capacity=8)
+    stamps = Insides(buffer).stamps
+    stamps[2] = 0
+    assert buffer.sample(1)["x"] == buffer.sample(1)["x"] == 1
+
+    stamps[2] = 3
+
+    assert buffer.sample(1)["x"] == 2
 
 
 def test_between_sorts_the_rarest_stored_row_still_weighs_one(holding):

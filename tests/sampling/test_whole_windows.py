@@ -82,28 +82,38 @@ def play(buffer, lengths, steps):
 
 
 @pytest.mark.parametrize("steps", [1000, 1300, 1650, 1990])
-def test_episodes_that_the_ring_loses_before_they_end_are_warned_of(make_buffer, steps):
+def test_whole_episodes_are_refused_if_the_ring_loses_the_long_ones(make_buffer, steps):
     buffer = play(make_buffer(100_000, {"done": sr.Field((), bool)}), [100, 1000] * 64, steps)
 
-    with pytest.warns(UserWarning, match=r"128 envs.*steps.*capacity of 100,000") as caught:
-        for _ in range(2):
-            buffer.sample_sequences(4, 8, by="episode")
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"128 envs.*steps.*capacity of 100,000"):
+            buffer.sample_sequences(4, None, by="episode")
 
-    assert len(caught) == 1
+
+@pytest.mark.parametrize("capacity", [1500, 2000, 4000])
+def test_with_a_length_long_episodes_are_as_likely_as_short_ones(make_buffer, capacity):
+    buffer = make_buffer(capacity, {"long": sr.Field((), bool), "done": sr.Field((), bool)})
+    writer, shares = buffer.writer(16, autoreset=None), []
+    for t in range(660):  # Each env has episodes of 10 and 100 steps in turn.
+        phase = (t + 7 * np.arange(16)) % 110
+        writer.add(long=phase >= 10, done=(phase == 9) | (phase == 109))
+        if t >= 440:
+            shares.append(buffer.sample_sequences(64, 4, by="episode")["long"][:, 0].mean())
+
+    assert np.mean(shares) == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_full_buffer_without_a_whole_episode_does_not_ask_for_more_rows(make_buffer):
     buffer = play(make_buffer(100_000, {"done": sr.Field((), bool)}), [500] * 256, 1100)
 
     with pytest.raises(sr.EmptyError, match=r"256 envs.*steps.*capacity of 100,000") as error:
-        buffer.sample_sequences(4, 8, by="episode")
+        buffer.sample_sequences(4, None, by="episode")
 
     assert "Add some" not in str(error.value)
 
 
-@pytest.mark.filterwarnings("error")
-def test_episodes_that_fit_are_not_warned_of_although_an_env_pauses(make_buffer):
+def test_episodes_that_fit_are_not_refused_although_an_env_pauses(make_buffer):
     buffer = make_buffer(10_000, {"done": sr.Field((), bool)})
     for _ in range(6):
         buffer.add(done=False)
-        play(buffer, [20, 200] * 8, 200).sample_sequences(4, 8, by="episode")
+        play(buffer, [20, 200] * 8, 200).sample_sequences(4, None, by="episode")

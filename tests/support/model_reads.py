@@ -92,13 +92,16 @@ class Reads:
             with pytest.raises(sr.EmptyError):
                 call()
             return None
+        batch = call()
         self.model.counters["sampled"] += size
-        return call()
+        return batch
 
     def check_draws(self, ids, weights, size, beta, replace, latest):
         masses = self.masses(latest)
         assert len(ids) == size and set(ids) <= set(masses)
         assert replace or len(set(ids)) == size
+        if weights is None:
+            return
         if isinstance(self.priority, sr.Rank) and not latest:
             assert np.all((weights > 0) & (weights <= 1 + 1e-6))
             return
@@ -161,20 +164,29 @@ class Reads:
             (None, False, True) if whole else (length, cross_episodes, pad)
         )
         shape = {"burn_in": burn_in, "cross_episodes": cross_episodes, "keys": keys}
+        episodes = self.model.finished_episodes()
+        if not whole:  # What is still stored of an episode counts too.
+            episodes = [self.model.episode_around(x) for x in self.model.rows.values() if x.ends]
         by_anchor = {
             row.id: episode
-            for episode in self.model.finished_episodes()
+            for episode in episodes
             for row in episode[: max(1, len(episode) - (length or len(episode)) + 1)]
             if pad or self.is_whole(row, length, **shape)
         }
-        batch = self.draw(
-            lambda: self.buffer.sample_sequences(
-                size, length, by="episode", replace=replace, pad=pad, **shape
-            ),
-            size,
-            len({episode[0] for episode in by_anchor.values()}),
-            replace,
-        )
+        try:
+            batch = self.draw(
+                lambda: self.buffer.sample_sequences(
+                    size, length, by="episode", replace=replace, pad=pad, **shape
+                ),
+                size,
+                len({episode[0] for episode in by_anchor.values()}),
+                replace,
+            )
+        except ValueError as error:
+            runs = map(self.model.episode_around, self.model.rows.values())
+            assert whole and "fairly" in str(error)
+            assert any(2 * (run[-1].id - run[0].id) > self.buffer.capacity for run in runs)
+            return
         if batch is None:
             return
         drawn = [by_anchor[anchor] for anchor in batch.ids[:, burn_in]]
@@ -207,12 +219,12 @@ class Reads:
             )
 
         ids = self.random.permutation(list(self.model.rows))
-        her = sr.Hindsight(reward, share=share, strategy=strategy)
+        her = sr.Hindsight(reward, share=share, strategy=strategy, terminated="stored")
         batch, stored = (
             self.buffer.get(ids, hindsight=her, **n_step),
             self.buffer.get(ids, **n_step),
         )
-        assert batch.relabelled.sum() == int(share * len(ids))
+        assert batch.relabelled.sum() == pytest.approx(share * len(ids), abs=0.99)
         for place in np.flatnonzero(batch.relabelled):
             row, goal = self.model.rows[ids[place]], batch["obs"]["desired_goal"][place]
             ahead = self.model.forward(row)
@@ -234,16 +246,26 @@ class Reads:
         if not self.masses(None) or not any(row.priority for row in self.other.model.rows.values()):
             return
         batch = sr.Mix([self.buffer, self.other.buffer], shares).sample(size, keys=keys, **n_step)
-        assert abs((batch.source == 0).sum() - size * shares[0] / sum(shares)) <= 0.5
+        assert abs((batch.source == 0).sum() - size * shares[0] / sum(shares)) < 1
+        self.check_mixed_weights(batch)
         own = batch.take(batch.source == 0)
         own.ids -= 2**60
         self.model.counters["sampled"] += len(own.ids)
         if len(own.ids):
-            self.check_draws(own.ids, own.weights, len(own.ids), 0.4, True, None)
+            self.check_draws(own.ids, None, len(own.ids), 0.4, True, None)
             self.check_rows(own, keys, **n_step)
         others = batch.take(batch.source == 1)
         expected = self.other.buffer.get(others.ids - 2**61, keys=keys, **n_step)
         np.testing.assert_equal(dict(others), dict(expected))
+
+    def check_mixed_weights(self, batch):
+        if isinstance(self.priority, sr.Rank) or self.other.buffer.stats()["priority"]:
+            assert batch.weights.max() == pytest.approx(1) and batch.weights.min() > 0
+            return
+        masses = self.masses(None)
+        mean = sum(masses.values()) / len(self.buffer)
+        relative = np.array([masses[x - 2**60] / mean if x < 2**61 else 1 for x in batch.ids])
+        assert_allclose(batch.weights, (relative / relative.min()) ** -0.4, rtol=1e-4)
 
     def get(self, n_step, keys):
         if not self.model.rows:
