@@ -13,7 +13,7 @@ from shmreplay.batch import Batch
 from shmreplay.buffer import merge
 from shmreplay.buffer.reader import Reader
 from shmreplay.buffer.writer import Writer
-from shmreplay.kernels import upkeep
+from shmreplay.kernels import write
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.memory import names
 from shmreplay.memory.names import Directory
@@ -370,7 +370,7 @@ class ReplayBuffer:
     def clear(self) -> None:
         """Drop all rows, also while others write. Ids and counters go on."""
         context = self._handle.sequential_context()
-        upkeep.tidy.run(context.address, 2 * MAX_ID, 0, 0)
+        write.tidy.run(context.address, 2 * MAX_ID, 0, 0)
 
     def sample(
         self,

@@ -18,7 +18,6 @@ import numpy as np
 from shmreplay.checkpoint import contents
 from shmreplay.errors import FormatError
 from shmreplay.kernels import export, tables
-from shmreplay.kernels import pieces as kernels
 from shmreplay.kernels.copying import planes
 from shmreplay.kernels.frames import packed, plain
 from shmreplay.kernels.layout import (
@@ -118,7 +117,7 @@ class Cutter:
 
         def measure(ids: np.ndarray) -> np.ndarray:
             found = np.empty((2, len(ids)), np.int64)
-            kernels.measure_frames.run(heap, ring.frame_bytes, ids, *found)
+            export.measure_frames.run(heap, ring.frame_bytes, ids, *found)
             return found
 
         bases, _ = measure(ids)
@@ -126,7 +125,7 @@ class Cutter:
         bases, sizes = measure(needed)
         lengths = -(-sizes // WORD)
         places, words = np.cumsum(lengths) - lengths, np.zeros(lengths.sum(), np.int64)
-        if not kernels.copy_frames.run(heap, needed, sizes, places, words):
+        if not export.copy_frames.run(heap, needed, sizes, places, words):
             return None
         is_patch = bases >= 0
         words[places[is_patch]] = start + places[np.searchsorted(needed, bases[is_patch])]
@@ -280,5 +279,5 @@ class _Stacks:
 
     def read(self, part: slice) -> dict[Any, np.ndarray]:
         ids, caches, count = self._ids[part].ravel(), self._cache_of[part], len(self._arrays)
-        kernels.read_stacks.run(self._address, ids, caches, count, self._memory, self._stride)
+        export.read_stacks.run(self._address, ids, caches, count, self._memory, self._stride)
         return {path: array[: len(caches)] for path, array in self._arrays.items()}

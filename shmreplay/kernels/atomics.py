@@ -1,12 +1,13 @@
 """Atomic operations on the 64-bit word, or the 32-bit tree entry, at an address.
 
-Every read-modify-write is sequentially consistent.
+Every read-modify-write is sequentially consistent. The kernels at the end are for Python.
 """
 
+import numpy as np
 from llvmlite import ir
 
-from shmreplay.kernels.jit import INT, VOID, Function, primitive
-from shmreplay.kernels.raw import BOOL, I32, I64, pointer
+from shmreplay.kernels.jit import INT, INTS, VOID, Function, kernel, primitive
+from shmreplay.kernels.raw import BOOL, I32, I64, address_of, pointer
 
 
 def _load(ordering: str) -> Function:
@@ -63,3 +64,32 @@ def load_entry(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @primitive(VOID, INT, INT)
 def store_entry(builder: ir.IRBuilder, address: ir.Value, bits: ir.Value) -> None:
     builder.store_atomic(builder.trunc(bits, I32), pointer(builder, address, I32), "monotonic", 4)
+
+
+@kernel(INTS, INT, nogil=False)
+def load_word(words: np.ndarray, index: int) -> int:
+    """An acquire load; pairs with `store_word`."""
+    return load_acquire(address_of(words) + 8 * index)
+
+
+@kernel(INTS, INT, INT, nogil=False)
+def store_word(words: np.ndarray, index: int, value: int) -> None:
+    """A release store; pairs with `load_word`."""
+    store_release(address_of(words) + 8 * index, value)
+
+
+@kernel(INTS, INT, INT, nogil=False)
+def raise_word(words: np.ndarray, index: int, value: int) -> None:
+    """An ordered maximum; pairs with any acquire load of the word."""
+    fetch_max(address_of(words) + 8 * index, value)
+
+
+@kernel(INTS, INT, INT, INT, nogil=False)
+def swap_word(words: np.ndarray, index: int, expected: int, value: int) -> bool:
+    """An ordered compare-and-swap."""
+    return compare_and_swap(address_of(words) + 8 * index, expected, value)
+
+
+@kernel(nogil=False)
+def fence() -> None:
+    fence_full()

@@ -13,8 +13,6 @@ from shmreplay.kernels.layout import (
     SUM_TREE,
     WORD,
 )
-from shmreplay.kernels.nodes import RESOLUTION, node_max, node_sum, pick_child
-from shmreplay.kernels.power import power
 from shmreplay.kernels.raw import (
     CACHE_LINE,
     CHUNK,
@@ -26,6 +24,7 @@ from shmreplay.kernels.raw import (
     prefetch,
     scratch,
 )
+from shmreplay.kernels.simd import RESOLUTION, node_max, node_sum, pick_child, power
 from shmreplay.kernels.sumtree import ENTRY, NODE, REVERSED, level_at, node_count
 from shmreplay.kernels.tables import LOST, Record, context_at
 

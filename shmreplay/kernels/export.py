@@ -1,17 +1,29 @@
-"""Copying rows and compressed frames out as a checkpoint keeps them."""
+"""Copying rows and compressed frames out, as checkpoints and pieces keep them."""
 
 import numpy as np
 
 from shmreplay.kernels import atomics, mutable, random, ring
+from shmreplay.kernels.copying.changes import CHANGE_BYTES
 from shmreplay.kernels.frames import heap as segments
+from shmreplay.kernels.frames import operations
 from shmreplay.kernels.jit import BYTES, INT, INTS, inline, kernel
-from shmreplay.kernels.layout import FILLED, LAST_USER, OWNER, PRIORITY, WORD
+from shmreplay.kernels.layout import (
+    FILLED,
+    LAST_USER,
+    OWNER,
+    PACKED_COUNT,
+    PACKED_HEADER,
+    PRIORITY,
+    RAW,
+    WORD,
+)
 from shmreplay.kernels.links import follow_link, link_back
 from shmreplay.kernels.raw import (
     CHUNK,
     address_of,
     address_of_words,
     copy_bytes,
+    int32s,
     int64s,
     memcpy,
     prefetch,
@@ -19,7 +31,7 @@ from shmreplay.kernels.raw import (
     scratch,
     uint8s,
 )
-from shmreplay.kernels.tables import ENDED, FIRST, LIVE, LOST, Record, context_at, heap_at
+from shmreplay.kernels.tables import ENDED, FIRST, LIVE, LOST, Record, context_at, heap_at, ring_at
 
 # A row's record starts with its id, its predecessor's, its marks and its priority.
 _MARKS, _PRIORITY, _FIELDS = 16, 17, 21
@@ -111,9 +123,57 @@ def copy_segment(address: int, segment_id: int, target: np.ndarray) -> int:
     segment = segments.segment_at(heap, segment_id)
     if not segment:
         return 0
-    # Pairs with the store in _append(): the frames below it are complete.
+    # Pairs with the store in heap.commit(): the frames below it are complete.
     nbytes = max(0, min(atomics.load_acquire(segment + FILLED), heap.segment_bytes))
     memcpy(address_of(target), segment, nbytes)
     header = int64s(address_of(target))
     header[LAST_USER // WORD], header[OWNER // WORD], header[FILLED // WORD] = 0, 0, nbytes
     return nbytes if ring.still_holds(segment, segment_id) else 0
+
+
+@kernel(INT, INT, INTS, INTS, INTS)
+def measure_frames(
+    address: int, frame_bytes: int, ids: np.ndarray, bases: np.ndarray, sizes: np.ndarray
+) -> None:
+    """Note each frame's key or kind, and its bytes. Of a frame that is gone, these are garbage."""
+    heap = heap_at(address, 0)
+    for index in range(len(ids)):
+        segment, packed, room = segments.find(heap, ids[index])
+        bases[index], sizes[index] = RAW, PACKED_HEADER
+        if segment:
+            bases[index] = atomics.load_relaxed(packed)
+            nbytes = CHANGE_BYTES * (int32s(packed + PACKED_COUNT)[0] & 0x7FFFFFFF)
+            sizes[index] += min(frame_bytes if bases[index] == RAW else nbytes, room)
+
+
+@kernel(INT, INTS, INTS, INTS, INTS)
+def copy_frames(
+    address: int, ids: np.ndarray, sizes: np.ndarray, places: np.ndarray, target: np.ndarray
+) -> bool:
+    """Copy measured frames to these words of `target`, and return whether all were still there."""
+    heap = heap_at(address, 0)
+    for index in range(len(ids)):
+        segment, packed, _ = segments.find(heap, ids[index])
+        if not segment:
+            return False
+        memcpy(address_of(target) + WORD * places[index], packed, sizes[index])
+        if not ring.still_holds(segment, ids[index] >> heap.offset_bits):
+            return False
+    return True
+
+
+@kernel(INT, INTS, INTS, INT, BYTES, INT, nogil=False)
+def read_stacks(
+    address: int, ids: np.ndarray, caches: np.ndarray, count: int, target: np.ndarray, stride: int
+) -> None:
+    """Unpack the stacks of `count` fields for each row, into arrays that are `stride` apart.
+
+    `caches` has for each row the address at which its stream's last frames are kept unpacked.
+    """
+    frames = ring_at(address, 0)
+    for row in range(len(caches)):
+        frames.unpacked = caches[row]
+        for field in range(count):
+            stack = int64s(address_of(ids) + WORD * frames.stack * (row * count + field))
+            place = address_of(target) + field * stride + row * frames.stack * frames.frame_bytes
+            operations.read(frames.read, frames, stack, stack, place, 0)

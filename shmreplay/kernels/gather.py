@@ -9,11 +9,9 @@ import numpy as np
 
 from shmreplay.kernels import atomics, mutable, ring
 from shmreplay.kernels.copying.columns import copy_column
-from shmreplay.kernels.flags import all_flagged, any_comes_back, flag_is_set
 from shmreplay.kernels.frames import operations
 from shmreplay.kernels.jit import FLOAT, INT, INTS, hook, inline, kernel, routine
 from shmreplay.kernels.links import follow_link
-from shmreplay.kernels.numbers import read_number, write_float
 from shmreplay.kernels.raw import (
     Pointer,
     address_of_words,
@@ -25,6 +23,13 @@ from shmreplay.kernels.raw import (
     scratch,
     uint8s,
     zero_bytes,
+)
+from shmreplay.kernels.scalars import (
+    all_flagged,
+    any_comes_back,
+    flag_is_set,
+    read_number,
+    write_float,
 )
 from shmreplay.kernels.tables import (
     BOOLEAN,

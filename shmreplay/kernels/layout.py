@@ -27,10 +27,16 @@ FULL = 20  # One more than the lowest live id when a write last found no memory 
 REPAIRS = 21
 WRITE_UNTIL = 22  # A rate limit stops no writer while ADDED is below this.
 SEGMENTS = 23  # How many of the heap's segments the file has pages for.
-# Words 24 to 31 and 33 to 47 are those of the holds, which `ring.py` describes.
 SAMPLED = 32
 CONTROL_WORDS = 48
 MAX_ID = 2**60
+
+# Hold n counts while bit n of HOLD_BITS is set, and control word HOLDS + n has the oldest id that
+# it needs. Earlier releases may have left anything in those words, but not in these two.
+VOID_BELOW, HOLD_BITS = 30, 31  # An id below VOID_BELOW that is not claimed yet gets no row.
+HOLDS = 24
+HOLD_NUMBERS = (*range(6), *range(9, 24))  # Around those two, and SAMPLED.
+NOT_HELD = 2 * MAX_ID
 
 # One seat per open handle. It is busy while ENTERED is ahead of LEFT.
 SEATS = 1024

@@ -9,7 +9,6 @@ import numpy as np
 from shmreplay.kernels import atomics, ring, sumtree
 from shmreplay.kernels.jit import FLOAT32S, FLOATS, INT, INTS, inline, kernel
 from shmreplay.kernels.layout import HIGHEST_TREE, MAX_SEEN, PRIORITY, SUM_TREE, WORD
-from shmreplay.kernels.nodes import node_max
 from shmreplay.kernels.raw import (
     CHUNK,
     float32_bits,
@@ -18,6 +17,7 @@ from shmreplay.kernels.raw import (
     quotient,
     scratch,
 )
+from shmreplay.kernels.simd import node_max
 from shmreplay.kernels.sumtree import ENTRY, LOW_HALF
 from shmreplay.kernels.tables import PADDING, Record, context_at
 

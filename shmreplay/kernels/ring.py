@@ -13,16 +13,19 @@ import numpy as np
 
 from shmreplay.kernels import atomics
 from shmreplay.kernels.jit import inline
-from shmreplay.kernels.layout import ENTERED, FLOOR, HEAD, LEFT, MAX_ID, WORD
+from shmreplay.kernels.layout import (
+    ENTERED,
+    FLOOR,
+    HEAD,
+    HOLD_BITS,
+    HOLDS,
+    LEFT,
+    NOT_HELD,
+    VOID_BELOW,
+    WORD,
+)
 from shmreplay.kernels.raw import remainder
 from shmreplay.kernels.tables import Record
-
-# Control words. Hold n counts while bit n of HOLD_BITS is set, and word HOLDS + n has the oldest
-# id that it needs. Earlier releases may have left anything in those words, but not in these two.
-VOID_BELOW, HOLD_BITS = 30, 31  # An id below VOID_BELOW that is not claimed yet gets no row.
-HOLDS = 24
-HOLD_NUMBERS = (*range(6), *range(9, 24))  # Around those two, and SAMPLED.
-NOT_HELD = 2 * MAX_ID
 
 View = tuple[int, int, int, int]  # The rows, their size and number, and the id of a slot 0.
 

@@ -22,8 +22,6 @@ from shmreplay.kernels.layout import (
     SUM_TREE,
     WORD,
 )
-from shmreplay.kernels.nodes import node_max, node_sum
-from shmreplay.kernels.power import power
 from shmreplay.kernels.raw import (
     CHUNK,
     Pointer,
@@ -33,6 +31,7 @@ from shmreplay.kernels.raw import (
     prefetch,
     scratch,
 )
+from shmreplay.kernels.simd import node_max, node_sum, power
 from shmreplay.kernels.tables import CONTEXT_RECORD, Record
 
 ENTRY = 4

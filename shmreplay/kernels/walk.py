@@ -4,10 +4,9 @@ import numpy as np
 
 from shmreplay.kernels import atomics, ring
 from shmreplay.kernels.jit import INT, INTS, inline, kernel, routine
-from shmreplay.kernels.layout import PRIORITY, WORD
+from shmreplay.kernels.layout import HOLD_BITS, HOLDS, NOT_HELD, PRIORITY, WORD
 from shmreplay.kernels.links import follow_link, link_back
 from shmreplay.kernels.raw import address_of, float32_from_bits, prefetch
-from shmreplay.kernels.ring import HOLD_BITS, HOLDS, NOT_HELD
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING, Record, context_at, links_at
 
 _LOOK_AHEAD = 16

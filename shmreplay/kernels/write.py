@@ -3,7 +3,6 @@
 import numpy as np
 
 from shmreplay.kernels import atomics, inputs, mutable, priorities, ring, sumtree
-from shmreplay.kernels.flags import all_flagged
 from shmreplay.kernels.frames.operations import HELD, NO_FREE_SLOT, NO_ROOM
 from shmreplay.kernels.frames.stacks import CHANGED, call_store_stacks
 from shmreplay.kernels.jit import FLOATS, INT, INTS, inline, kernel, routine
@@ -20,6 +19,7 @@ from shmreplay.kernels.layout import (
     WORD,
 )
 from shmreplay.kernels.raw import CACHE_LINE, copy_bytes, prefetch_to_write, same_bytes, scratch
+from shmreplay.kernels.scalars import all_flagged
 from shmreplay.kernels.tables import (
     ENDED,
     FIRST,

@@ -3,9 +3,9 @@
 import numpy as np
 
 from shmreplay.kernels import layout
+from shmreplay.kernels.atomics import raise_word
 from shmreplay.kernels.frames.heap import TAKEN
 from shmreplay.kernels.layout import HAND, SEGMENTS, HeapLayout
-from shmreplay.kernels.words import raise_word
 from shmreplay.memory import room
 from shmreplay.memory.block import Block
 

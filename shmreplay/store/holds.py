@@ -11,7 +11,7 @@ from time import monotonic
 import numpy as np
 
 from shmreplay.errors import ReplayError
-from shmreplay.kernels.ring import HOLD_BITS, HOLD_NUMBERS, HOLDS, NOT_HELD
+from shmreplay.kernels.layout import HOLD_BITS, HOLD_NUMBERS, HOLDS, NOT_HELD
 from shmreplay.kernels.walk import set_hold
 from shmreplay.memory.files import LockFile
 from shmreplay.store import pacing

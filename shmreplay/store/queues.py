@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmreplay.kernels import walk as kernels
-from shmreplay.kernels.ring import NOT_HELD
+from shmreplay.kernels.layout import NOT_HELD
 from shmreplay.kernels.tables import PADDING
 from shmreplay.store.walk import StreamNumbers, Walk
 from shmreplay.support.arrays import NO_INTS, address_of
@@ -71,7 +71,7 @@ class RowQueue:
 
 
 class WindowQueue:
-    """A window is a line of cells: `PADDING`, or `id << 1 | first`, which a kept row has flipped."""
+    """A window is a line of cells: `PADDING`, or `id << 1 | first`, flipped for a kept row."""
 
     def __init__(self, walk: Walk, burn_in: int, length: int) -> None:
         self._walk, self._burn_in, self._length = walk, burn_in, length

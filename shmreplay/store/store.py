@@ -10,8 +10,8 @@ import numpy as np
 
 from shmreplay.errors import ClosedError
 from shmreplay.kernels import layout
+from shmreplay.kernels.atomics import raise_word
 from shmreplay.kernels.layout import FLOOR, FULL, HEAD, HOLES_END, WORD, BlockLayout
-from shmreplay.kernels.words import raise_word
 from shmreplay.memory import header, room
 from shmreplay.memory.block import Block
 from shmreplay.memory.names import Directory

@@ -5,10 +5,9 @@ from time import monotonic
 
 import numpy as np
 
-from shmreplay.kernels import tables, words
+from shmreplay.kernels import atomics, tables
 from shmreplay.kernels import walk as kernels
-from shmreplay.kernels.layout import FLOOR, HEAD, STAMP
-from shmreplay.kernels.ring import VOID_BELOW
+from shmreplay.kernels.layout import FLOOR, HEAD, STAMP, VOID_BELOW
 from shmreplay.store import recovery, scan
 from shmreplay.store.context import KernelContext
 from shmreplay.store.holds import Hold
@@ -161,8 +160,8 @@ class Walk:
         """Forget the skipped ids below this one that no writer has claimed."""
         recovery.probe(self._context)  # Frees the claims of the dead.
         # Pairs with the load in is_void(): a writer that claims one of them later gives it back.
-        words.raise_word.run(np.asarray(self._control), VOID_BELOW, below)
-        words.fence.run()
+        atomics.raise_word.run(np.asarray(self._control), VOID_BELOW, below)
+        atomics.fence.run()
         ids, stamps = self.skipped, self._stamps(self.skipped)
         self.skipped = ids[(ids >= below) | (stamps < 0) | (stamps > ids)]
 
@@ -178,7 +177,7 @@ class Walk:
         claimed, first = self._stamps(ids) < 0, head - capacity
         paused = ids[claimed & (ids < self._control[VOID_BELOW])]
         if ((first - paused) % capacity == 0)[paused <= first].any():
-            words.swap_word.run(np.asarray(self._control), HEAD, head, head + 1)
+            atomics.swap_word.run(np.asarray(self._control), HEAD, head, head + 1)
         # The empty id will be skipped too, and is held in place of the late row's.
         return int(ids[~claimed | (ids >= first)].min(initial=self.next))
 

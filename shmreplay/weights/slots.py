@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmreplay.kernels.words import fence, load_word, store_word
+from shmreplay.kernels.atomics import fence, load_word, store_word
 from shmreplay.weights.layout import ALIGNMENT
 
 SLOTS = 3

@@ -11,7 +11,7 @@ from support.self_checking import GAMMA, check, fields, rows
 
 import shmreplay as sr
 from shmreplay.checkpoint import contents, saving
-from shmreplay.kernels.ring import HOLD_NUMBERS
+from shmreplay.kernels.layout import HOLD_NUMBERS
 from shmreplay.store import holds
 from shmreplay.store.walk import Walk
 

@@ -12,7 +12,7 @@ from shmreplay.kernels.jit import Kernel
 WARM_ONE = """
     import sys
     from shmreplay import cli, kernels
-    from shmreplay.kernels.words import fence
+    from shmreplay.kernels.atomics import fence
     kernels.everything = lambda: [fence]
     status = cli.main(["warm"])
     print(len(fence.dispatcher.stats.cache_hits))

@@ -10,12 +10,12 @@ import pytest
 from support.processes import PATIENCE, python, run
 
 import shmreplay as sr
-from shmreplay.kernels import cache, inputs
+from shmreplay.kernels import inputs, jit
 from shmreplay.sampling import slab
 from shmreplay.schema import values
 from shmreplay.store import append
 
-ONE_SMALL_KERNEL = "from shmreplay.kernels import words; words.fence.run()"
+ONE_SMALL_KERNEL = "from shmreplay.kernels import atomics; atomics.fence.run()"
 
 
 def run_with(folder, source, **variables):
@@ -33,8 +33,8 @@ def test_each_call_works_as_the_first_of_a_process_and_loads_only_what_it_needs(
     source = """
         import os, sys, numpy as np, shmreplay as sr
         from shmreplay import kernels
-        from shmreplay.kernels import words
-        words.fence.run()  # Numba's own start-up, once.
+        from shmreplay.kernels import atomics
+        atomics.fence.run()  # Numba's own start-up, once.
         for line in sys.argv[3:]:
             if not os.fork():
                 small, rich = map(sr.ReplayBuffer.attach, sys.argv[1:3])
@@ -105,14 +105,14 @@ def test_every_source_of_the_kernels_is_in_the_caches_key(monkeypatch):
         monkeypatch.setattr(
             Path, "read_bytes", lambda path, name=edited: read(path) + b"#" * (path.name == name)
         )
-        assert cache._digest() != cache.DIGEST
+        assert jit._digest() != jit.DIGEST
 
 
 def test_a_long_compilation_says_so_once_on_a_terminal(tmp_path):
     source = """
-        from shmreplay.kernels import cache, words
-        cache._UNREMARKABLE_SECONDS = 0
-        words.fence.run, words.load_word.run
+        from shmreplay.kernels import atomics, jit
+        jit._UNREMARKABLE_SECONDS = 0
+        atomics.fence.run, atomics.load_word.run
     """
     terminal, device = pty.openpty()
     for _ in range(2):  # The second finds the cache filled.

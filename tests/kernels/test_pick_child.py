@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from shmreplay.kernels.layout import FAN_OUT
-from shmreplay.kernels.nodes import RESOLUTION, pick_child
+from shmreplay.kernels.simd import RESOLUTION, pick_child
 
 
 @numba.njit

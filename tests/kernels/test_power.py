@@ -2,7 +2,7 @@ import numba
 import numpy as np
 import pytest
 
-from shmreplay.kernels.power import power
+from shmreplay.kernels.simd import power
 
 
 @numba.njit

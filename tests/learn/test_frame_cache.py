@@ -22,7 +22,7 @@ from support.processes import Child
 import shmreplay as sr
 from shmreplay.learn import frame_table
 from shmreplay.sampling import gathering
-from shmreplay.store.rings import Rings
+from shmreplay.store.context import Rings
 
 PACKED = sr.Frames((4, 6, 8), stack=4, compress=True)
 CACHE_SIZES = [1, FRAME_BYTES, 2 * FRAME_BYTES, 30 * FRAME_BYTES, 150 * FRAME_BYTES, PLENTY]

@@ -12,7 +12,7 @@ from support.self_checking import check, fields, rows
 
 import shmreplay as sr
 from shmreplay.kernels.layout import ENTERED, FAN_OUT, PID
-from shmreplay.kernels.nodes import RESOLUTION, pick_child
+from shmreplay.kernels.simd import RESOLUTION, pick_child
 from shmreplay.store.recovery import PROBE_INTERVAL
 
 STEP = {"step": sr.Field((), "int64")}

@@ -77,17 +77,17 @@ def test_a_repair_goes_on_in_the_very_next_call(handles):
 def test_the_first_repair_of_a_process_loads_no_kernel():
     source = """
         import os, shmreplay as sr
-        from shmreplay.kernels import cache, layout
+        from shmreplay.kernels import jit, layout
         frames = {"x": sr.Frames(2), "y": sr.Frames(2, compress=True), "z": sr.Field(mutable=True)}
         for fields, priority in (({"x": sr.Field(2)}, None), (frames, sr.Proportional())):
             buffer = sr.ReplayBuffer(8, fields, priority=priority)
             row = dict.fromkeys(fields.keys() - {"z"}, [1, 2])
             buffer.add(row)
-            store, load, cache.load = buffer._handle.store(), cache.load, None
+            store, load, jit._load = buffer._handle.store(), jit._load, None
             store.seats.table[9, layout.ENTERED], store.seats.next_probe = 1, 0
             buffer.add(row)
             assert not store.seats.any_busy()
-            cache.load = load
+            jit._load = load
     """
     result = run(python(source))
 

@@ -1,3 +1,0 @@
-from shmreplay.kernels.write import tidy
-
-__all__ = ["tidy"]

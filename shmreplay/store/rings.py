@@ -1,3 +1,0 @@
-from shmreplay.store.context import Rings
-
-__all__ = ["Rings"]
