@@ -1,8 +1,10 @@
 """Which array of a flat data set means what, and fills which field, before a row is read."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from shmreplay.errors import EmptyError, FormatError, SchemaError
 from shmreplay.integrations.columns import BY_EPISODE, Column, DataSet
@@ -36,6 +38,12 @@ _FLAGS = {
         "episode_id episode_ids episode_index traj_id traj_ids trajectory_id trajectory_ids"
     ),
 }
+# One number for each episode: its length, or where it stops.
+_LENGTHS = spellings(
+    "lengths episode_length episode_lengths ep_len ep_lens ep_lengths traj_lens traj_lengths "
+    "trajectory_lengths path_lengths episode_ends"
+)
+_STEP_COUNTERS = spellings("timestep timesteps episode_step episode_steps frame_index")
 # Names with several meanings, and the kinds of flags beside which they do not matter.
 _UNCLEAR = [
     (spellings("is_last"), {"timeouts", "episode_terminals"}),
@@ -85,6 +93,9 @@ class Layout:
             if any(name[-1:].isdigit() for name in groups):
                 raise self._refusal(f"seems to have arrays for each episode. {BY_EPISODE}")
             raise self._refusal(f"lacks {missing}")
+        rewards = ["/".join(path) for path in self._names if "reward" in plain_name(path[-1])]
+        if rewards and not found["reward"]:  # As goal data, it would lose its terminations too.
+            raise self._refusal(f"lacks ['rewards'], and it is unclear whether {rewards} has them")
         # Where `states` is not the observation, `next_states` is not the next one.
         others = {plain_name(path[-1]) for path in self._names if path != found["obs"][0]}
         stems = {*roles.OBSERVATIONS} - others | {plain_name(found["obs"][0][-1])}
@@ -98,14 +109,19 @@ class Layout:
         return {name: paths[0] for name, paths in found.items() if paths}
 
     def _find_flags(self) -> dict[str, dict[str, Column]]:
-        flags: dict[str, dict[str, Column]] = {}
+        listed = dict(self._listed_ends())
+        flags = {"ends": dict(listed)} if listed else {}
         for kind, known in _FLAGS.items():
             for path in self._called(known):
-                label = "/".join(path)
+                if (label := "/".join(path)) in listed:
+                    continue
                 # A single number is a setting, and a vector of masks is for actions.
                 is_clear = kind not in ("masks", "valids", "episode_ids") and self._has_rows(path)
                 if label in D4RL_FLAGS or is_clear or self._has_one_number_a_row(path):
                     flags.setdefault(kind, {})[label] = self._flag(path)
+        if not self.has_next and flags.keys() <= {"terminals"}:  # Nothing else shows a time-out.
+            for path in filter(self._has_one_number_a_row, self._called(_STEP_COUNTERS)):
+                flags.setdefault("starts", {})["/".join(path)] = _is_zero(self._flag(path))
         for known, others in _UNCLEAR:
             for path in [] if others & flags.keys() else self._called(known):
                 if self._has_one_number_a_row(path):
@@ -116,6 +132,20 @@ class Layout:
         if not flags:
             raise self._refusal("lacks ['terminals'], or another array that ends episodes")
         return flags
+
+    def _listed_ends(self) -> Iterator[tuple[str, Column]]:
+        """Flags from the episodes' lengths or stops, if those add up to the number of rows."""
+        steps = next(iter(self._under(self._arrays["action"]).values()), None)
+        rows = steps.shape[0] if steps and steps.shape else 0
+        for path in self._called(_LENGTHS):
+            column = self._under(path).get(path)
+            if not (column and column.has_rows_of_numbers and column.is_written):
+                continue
+            if 0 < column.shape[0] == math.prod(column.shape) < rows:
+                values = np.concatenate([*column.pieces(column.shape[0])]).ravel()
+                for stops in (np.cumsum(values, dtype=np.float64), values):
+                    if stops[-1] == rows and (stops[1:] >= stops[:-1]).all():
+                        yield "/".join(path), _ends_before(stops, rows)
 
     def _has_rows(self, path: Path) -> bool:
         return any(column.shape for column in self._under(path).values())
@@ -225,3 +255,16 @@ class Layout:
             "and 'next_observations'. For another layout, pass a mapping of those names to your "
             "arrays."
         )
+
+
+def _is_zero(column: Column) -> Column:
+    return column._replace(pieces=lambda count: (piece == 0 for piece in column.pieces(count)))
+
+
+def _ends_before(stops: np.ndarray, rows: int) -> Column:
+    def pieces(count: int) -> Iterator[np.ndarray]:
+        for start in range(0, rows, count):
+            following = np.arange(start, min(start + count, rows)) + 1
+            yield stops[stops.searchsorted(following)] == following
+
+    return Column((rows,), np.dtype(bool), pieces)

@@ -9,24 +9,25 @@ import itertools
 import math
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmreplay.buffer import ReplayBuffer, merge
-from shmreplay.buffer.access import context_of
 from shmreplay.errors import EmptyError, FormatError, SchemaError
 from shmreplay.integrations import filling
 from shmreplay.memory.names import Directory
 from shmreplay.recording.spaces import field_of
 from shmreplay.schema.fields import Field
-from shmreplay.schema.leaves import Leaf, Schema
+from shmreplay.schema.leaves import Leaf, Schema, is_scaled
 from shmreplay.schema.roles import NUMERIC_ROLES
 from shmreplay.settings import Proportional, Rank
 from shmreplay.store.walk import Walk
 from shmreplay.support import checks, nested
 from shmreplay.support.arrays import squeezed
 from shmreplay.support.nested import Path, nest
+from shmreplay.support.text import printable
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -135,7 +136,7 @@ def to_minari(
     schema = Schema(buffer.fields)
     _check_transitions(schema)
     folder = _new_folder(dataset_id)
-    with Walk(context_of(buffer)) as walk:
+    with Walk(buffer._handle.sequential_context()) as walk:
         episodes = walk.episodes()
         if (first := next(episodes, None)) is None:
             raise EmptyError(
@@ -145,7 +146,7 @@ def to_minari(
         try:
             empty = _empty_dataset(dataset_id, schema, _env_and_spaces(env, schema) | options)
             empty.storage.update_episodes(
-                _episode(merge.fetch(buffer._handle, ids), empty)
+                _episode(merge.fetch(buffer._handle, ids), schema, empty)
                 for ids in itertools.chain([first], episodes)
             )
             return _minari.MinariDataset(empty.storage)
@@ -160,6 +161,8 @@ def _empty_dataset(dataset_id: str, schema: Schema, arguments: dict[str, Any]) -
     _check_space(empty.action_space, "action", schema)
     if _is_arrow(empty):
         _check_arrow(schema, empty)
+    if _unscales(schema, empty):
+        schema = Schema(schema.fields | {"action": replace(schema.fields["action"])})  # Unmarked.
     empty.storage.update_metadata({_FIELDS_KEY: schema.to_json()})
     return empty
 
@@ -169,8 +172,8 @@ def _local_dataset(dataset_id: str) -> "MinariDataset":
     folder = _minari.storage.get_dataset_path(dataset_id)
     if not (folder / "data").exists():
         raise FileNotFoundError(
-            f"no local dataset {dataset_id!r} is in {folder}. Fetch it with "
-            "minari.download_dataset(), or set MINARI_DATASETS_PATH to where it is."
+            f"no local dataset {dataset_id!r} is in {printable(str(folder))}. Fetch it "
+            "with minari.download_dataset(), or set MINARI_DATASETS_PATH to where it is."
         )
     return _minari.load_dataset(dataset_id, download=False)
 
@@ -314,8 +317,8 @@ def _new_folder(dataset_id: str) -> Any:
     folder = _minari.storage.get_dataset_path(dataset_id)
     if folder.exists():
         raise FileExistsError(
-            f"the dataset {dataset_id!r} exists in {folder}. Raise its version, or remove it "
-            "with minari.delete_dataset()."
+            f"the dataset {dataset_id!r} exists in {printable(str(folder))}. Raise its version, "
+            "or remove it with minari.delete_dataset()."
         )
     return folder
 
@@ -384,7 +387,19 @@ def _check_arrow(schema: Schema, dataset: Any) -> None:
                 )
 
 
-def _episode(rows: Mapping[str, Any], dataset: Any) -> Any:
+def _unscales(schema: Schema, dataset: Any) -> bool:
+    """Whether the buffer has actions in [-1, 1], as for SAC, and the dataset's space has others."""
+    space = dataset.action_space
+    if not (is_scaled(schema.fields["action"]) and isinstance(space, _spaces.Box)):
+        return False
+    return space.is_bounded() and bool(np.any(space.low != -1) or np.any(space.high != 1))
+
+
+def _episode(rows: Mapping[str, Any], schema: Schema, dataset: Any) -> Any:
+    actions, space = rows["action"], dataset.action_space
+    if _unscales(schema, dataset):
+        half = space.high / 2 - space.low / 2
+        actions = np.clip(space.low + half + actions * half, space.low, space.high)
     last = nested.map_leaves(lambda array: array[-1:], rows["next_obs"])
     unset = np.zeros(len(rows["reward"]), bool)
     terminations = rows.get("terminated", rows.get("done", unset)).astype(bool)
@@ -397,7 +412,7 @@ def _episode(rows: Mapping[str, Any], dataset: Any) -> Any:
         infos = {path: list(array) if array.ndim == 1 else array for path, array in infos.items()}
     return _minari.data_collector.EpisodeBuffer(
         observations=_joined(dataset.observation_space, is_arrow, rows["obs"], last),
-        actions=_joined(dataset.action_space, is_arrow, rows["action"]),
+        actions=_joined(space, is_arrow, actions),
         rewards=rows["reward"],
         terminations=terminations,
         truncations=truncations,

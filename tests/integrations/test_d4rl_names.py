@@ -14,6 +14,7 @@ DATA = flat_data()
 WITH_NEXT = DATA | {"next_observations": DATA["observations"] + [1, 1, -1]}
 WITH_NEXT["next_observations"] = WITH_NEXT["next_observations"].astype(np.float32)
 ENDS = DATA["terminals"] | DATA["timeouts"]
+STOPS = np.union1d(np.flatnonzero(ENDS) + 1, [12])
 
 
 @pytest.fixture(autouse=True, params=[1, 300, 10**6], ids=["rows", "pieces", "whole"])
@@ -61,6 +62,9 @@ def test_synonyms_are_read_in_any_case_and_under_infos(tmp_path, names, write):
         {"terminals": None, "dones": ENDS},
         {"timeouts": None, "episode_starts": np.append(True, ENDS[:-1])},
         {"timeouts": None, "episode_id": np.cumsum(ENDS) - ENDS},
+        {"timeouts": None, "traj_lengths": np.diff(STOPS, prepend=0)},
+        {"timeouts": None, "episode_ends": STOPS},
+        {"episode_lengths": [2, 3], "timesteps": np.zeros(12)},
         {"timeouts": None, "terminals": ENDS, "masks": 1.0 - DATA["terminals"]},
         {"terminals": None, "not_done": ~DATA["terminals"]},
         {"timeouts": np.zeros(12), "infos": {"truncated": DATA["timeouts"]}},
@@ -72,6 +76,11 @@ def test_synonyms_are_read_in_any_case_and_under_infos(tmp_path, names, write):
 def test_each_way_to_mark_ends_gives_the_same_episodes(data, changes):
     with from_d4rl(changed(data, changes)) as buffer:
         assert_holds(buffer, naive_episodes(data)[0])
+
+
+def test_a_step_counter_shows_time_outs_where_nothing_else_does():
+    with from_d4rl(six_rows(terminals=np.zeros(6), timesteps=[0, 1, 2, 0, 1, 2])) as buffer:
+        assert steps_of(buffer) == "0>1 1>2t 3>4 4>5t"
 
 
 def test_masks_set_the_discount_and_terminals_only_end_a_trajectory():
@@ -116,13 +125,14 @@ def test_goal_data_has_no_reward_and_is_never_terminated():
     ("changes", "message"),
     [
         ({"terminated": ENDS}, r"\['terminals', 'terminated'\] differ in row 8"),
+        ({"rewards": None, "dense_reward": np.ones(12)}, r"whether \['dense_reward'\] has"),
         ({"masks": np.full(12, 0.5)}, "row 0 of 'masks' is 0.5"),
         ({"episode_starts": np.arange(12)}, "row 2 of 'episode_starts' is 2"),
     ],
 )
 def test_flags_that_are_unclear_are_named(changes, message):
     with pytest.raises(sr.SchemaError, match=message):
-        from_d4rl(DATA | changes)
+        from_d4rl(changed(DATA, changes))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import shmreplay as sr
+from shmreplay.schema.leaves import is_scaled, scaled
 
 minari = pytest.importorskip("minari", reason="Minari needs Python 3.11")
 
@@ -382,3 +383,28 @@ def test_fields_that_minari_cannot_hold_are_refused(make_buffer, fields, message
 def test_a_namespace_that_is_too_short_for_minari_is_explained(make_buffer):
     with pytest.raises(ValueError, match="two or more in a namespace"):
         to_minari(make_buffer(9, STEPS), "a/played-v0")
+
+
+def test_actions_that_are_stored_scaled_are_written_as_the_env_took_them():
+    env = Random(spaces.Box(-1, 1, (2,)), spaces.Box(0, 4, (1,)))
+    fields = sr.fields_for(env)
+    with sr.ReplayBuffer(3, fields | {"action": scaled(fields["action"])}) as buffer:
+        recorder = sr.Recorder(buffer, env)
+        recorder.reset()
+        for action in (0, 1, 4):
+            recorder.step(np.float32([action]))
+        dataset = to_minari(
+            buffer, ID, observation_space=env.observation_space, action_space=env.action_space
+        )
+        assert buffer.latest()["action"].ravel().tolist() == [-1, -0.5, 1]
+
+    assert dataset[0].actions.ravel().tolist() == [0, 1, 4]
+    with from_minari(dataset) as loaded:
+        assert not is_scaled(loaded.fields["action"])
+
+
+def test_a_missing_datasets_folder_is_shown_as_text():
+    with pytest.raises(FileNotFoundError) as caught:
+        from_minari("\x1b[2J-v0")
+
+    assert str(caught.value).isprintable()
