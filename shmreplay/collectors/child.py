@@ -11,7 +11,7 @@ import multiprocess
 from shmreplay.collectors import reports
 from shmreplay.collectors.janitor import NUDGE
 from shmreplay.collectors.job import Job
-from shmreplay.collectors.signals import EXIT_CODE, Raised
+from shmreplay.collectors.signals import EXIT_CODE, RaisedErrors
 from shmreplay.memory import linux
 from shmreplay.support import activity, interrupts
 
@@ -21,13 +21,13 @@ PRINT_STACK_AND_DIE = signal.SIGRTMIN + 9
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-class _Stop:
+class _ExitHandler:
     """Turns a request to stop into `SystemExit`, and lets the clean-up run in peace."""
 
     def __init__(self) -> None:
         self.code: int | None = None  # Set by the request.
         self.is_armed = True
-        self._raised = Raised()
+        self._raised = RaisedErrors()
 
     def install(self) -> None:
         if _has_terminal():
@@ -68,7 +68,7 @@ def main(
     activity.share(words[: activity.WORD_COUNT])
     # Its handler is C code, so it also works while native code holds the GIL.
     faulthandler.register(PRINT_STACK_AND_DIE, file=2, all_threads=True, chain=True)
-    stop = _Stop()
+    stop = _ExitHandler()
     try:
         try:
             stop.install()

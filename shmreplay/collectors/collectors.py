@@ -16,7 +16,8 @@ import numpy as np
 from shmreplay.errors import CollectorError
 from shmreplay.memory.linux import require_linux
 from shmreplay.store.handle import warm_up_writing
-from shmreplay.support import activity, checks, interrupts, waiting, warning
+from shmreplay.support import activity, checks, interrupts, waiting
+from shmreplay.support.text import warn
 
 MAX_COUNT = 4096
 _USE_WITH = "Collectors run only in a `with` block: write `with sr.Collectors(...) as collectors:`"
@@ -79,7 +80,7 @@ class Collectors:
         require_linux()
         # Only now, since they need Linux and bring dill, which changes `pickle` for everyone.
         from shmreplay.collectors.job import Job
-        from shmreplay.collectors.signals import Block
+        from shmreplay.collectors.signals import Interrupter
         from shmreplay.collectors.supervisor import Options, Supervisor
 
         checks.choice("start_method", start_method, "spawn", "forkserver", "fork")
@@ -95,7 +96,7 @@ class Collectors:
             _place_of_caller(),
         )
         self._supervisor = supervisor = Supervisor(Job(target, args), options)
-        self._block = Block(lambda: supervisor.failure)
+        self._interrupter = Interrupter(lambda: supervisor.failure)
         self._cleanup = contextlib.ExitStack()
         self._owner: int | None = None  # The process that entered the block.
         self._has_left = False
@@ -114,7 +115,7 @@ class Collectors:
             here is left out, with a warning.
         """
         if self._owner is None:
-            warning.warn(f"there are no reports before the start. {_USE_WITH}", RuntimeWarning)
+            warn(f"there are no reports before the start. {_USE_WITH}", RuntimeWarning)
         return self._supervisor.inbox.reports()
 
     def status(self) -> list[dict[str, Any]]:
@@ -147,17 +148,17 @@ class Collectors:
         timeout = checks.seconds("timeout", timeout)
 
         def running() -> list[int]:
-            return [worker.index for worker in self._supervisor.workers if not worker.given_up]
+            return [worker.index for worker in self._supervisor.workers if not worker.is_over]
 
         def finished() -> bool:
-            self._block.raise_failure()
+            self._interrupter.raise_failure()
             return self._has_left or not running()
 
         try:
             if not waiting.poll(finished, timeout):
                 raise TimeoutError(f"collectors {running()} are still running after {timeout} s")
         except CollectorError:
-            self._block.failure_was_seen = self._supervisor.failure is not None
+            self._interrupter.failure_was_seen = self._supervisor.failure is not None
             raise
 
     def __enter__(self) -> "Collectors":
@@ -175,32 +176,19 @@ class Collectors:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with interrupts.deferred():
-            if self._owner != os.getpid():
+            if self._owner != os.getpid():  # A child that was forked inside the block.
                 return
             self._has_left = True
             try:
-                self._cleanup.close()
+                self._cleanup.close()  # It undoes `_start`, and so ends the collectors.
             finally:
-                exit_is_due = self._block.close()
-            # Native code turns an exception from a signal handler into a SystemError.
-            cause = error.__cause__ if isinstance(error, SystemError) else error
-            if isinstance(cause, SystemExit):
-                if cause is not error:
-                    raise SystemExit(cause.code)
-            elif exit_is_due:
-                if isinstance(error, Exception):  # Python shows nothing of a SystemExit's context.
-                    traceback.print_exception(error)
-                self._block.raise_exit()
-            elif error is None:
-                if not self._block.failure_was_seen:
-                    self._block.raise_failure()
-            elif cause is not error and isinstance(cause, CollectorError):
-                self._block.raise_failure()
+                exit_is_due = self._interrupter.close()
+            self._raise_what_is_due(error, exit_is_due)
 
     def __del__(self) -> None:
         # Dropped in the very statement that made it, as if that alone started the processes.
         if self._place and self._owner is None and self._place == _place_of_caller():
-            warning.warn(f"no collector was started. {_USE_WITH}", RuntimeWarning)
+            warn(f"no collector was started. {_USE_WITH}", RuntimeWarning)
 
     if not TYPE_CHECKING:  # Which would then accept any attribute.
 
@@ -212,20 +200,36 @@ class Collectors:
     def _start(self) -> None:
         from multiprocess.util import Finalize
 
-        supervisor, block, run = self._supervisor, self._block, activity.Run(time.monotonic_ns())
+        supervisor, interrupter = self._supervisor, self._interrupter
+        run = activity.Run(time.monotonic_ns())
 
-        def tick() -> None:
-            run.terminated = supervisor.terminated
-            run.has_ended = all(worker.given_up for worker in supervisor.workers)
-            block.nudge()
+        def tick() -> None:  # In the supervisor's thread.
+            run.had_sigterm = supervisor.had_sigterm
+            run.has_ended = all(worker.is_over for worker in supervisor.workers)
+            interrupter.nudge()
 
-        block.open()
-        self._cleanup.enter_context(waiting.alarm(block.end_wait))
+        interrupter.open()
+        self._cleanup.enter_context(waiting.alarm(interrupter.raise_in_wait))
         self._cleanup.callback(activity.runs.discard, run)
         activity.runs.add(run)
         # This also runs at interpreter exit, which would otherwise wait for the collectors.
         self._cleanup.callback(Finalize(None, supervisor.stop, exitpriority=0))
         supervisor.start(tick)
+
+    def _raise_what_is_due(self, error: BaseException | None, exit_is_due: bool) -> None:
+        """An exit comes first, then the block's own `error`, and then a collector's failure."""
+        interrupter = self._interrupter
+        # Native code turns an exception from a signal handler into a SystemError.
+        wrapped = error.__cause__ if isinstance(error, SystemError) else None
+        if isinstance(wrapped, SystemExit):
+            raise SystemExit(wrapped.code)
+        if exit_is_due and not isinstance(error, SystemExit):
+            if isinstance(error, Exception):  # Python shows nothing of a SystemExit's context.
+                traceback.print_exception(error)
+            interrupter.raise_exit()
+        is_unreported = error is None and not interrupter.failure_was_seen
+        if is_unreported or isinstance(wrapped, CollectorError):
+            interrupter.raise_failure()
 
     def _require_start(self) -> None:
         if self._owner is None:

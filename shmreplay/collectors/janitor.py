@@ -23,7 +23,7 @@ _KILL_PATIENCE = 5.0  # A process inside a stuck driver does not die of SIGKILL.
 _TICK = 0.01
 
 
-class Family:
+class ProcessTree:
     """A collector, the process group that it leads, and the descendants seen so far."""
 
     def __init__(self, collector: int, started: int | None) -> None:
@@ -46,8 +46,12 @@ class Family:
                 unseen += linux.children_of(pid)
         self._members = members
 
-    def advance(self) -> bool:
-        """Take the next step towards the family's end, and return whether any of it is left."""
+    def step_to_end(self) -> bool:
+        """Send what is due, without waiting, and return whether any process is left.
+
+        The collector gets SIGTERM, and those that it leaves behind get theirs once it has ended.
+        Whatever outlasts the grace gets SIGKILL.
+        """
         self.look()
         now = time.monotonic()
         if self._collector not in self._members:
@@ -68,14 +72,14 @@ class Family:
         return bool(self._members) and now < self._deadline + _KILL_PATIENCE
 
 
-def end(families: list[Family]) -> None:
-    while families := [family for family in families if family.advance()]:
+def end(trees: list[ProcessTree]) -> None:
+    while trees := [tree for tree in trees if tree.step_to_end()]:
         time.sleep(_TICK)
 
 
 def end_left_behind(labels: list[str]) -> None:
     """The watcher's call."""
-    end([Family(*map(int, label.split())) for label in labels])
+    end([ProcessTree(*map(int, label.split())) for label in labels])
 
 
 def send(pids: Iterable[int], *signals: int) -> None:

@@ -6,7 +6,6 @@ last one there, and is never delivered. No lock is shared, and no word guards ot
 
 from __future__ import annotations
 
-import copyreg
 import io
 import mmap
 import os
@@ -15,14 +14,13 @@ import struct
 import tempfile
 import threading
 import time
-from collections import ChainMap
 from typing import Any
 
 import numpy as np
 
 from shmreplay.memory import files, linux
-from shmreplay.support import activity, interrupts, pickles, warning
-from shmreplay.support.text import printable
+from shmreplay.support import activity, interrupts, pickles
+from shmreplay.support.text import printable, warn
 
 # A collector's words begin with those of `activity`, and are kept through its restarts.
 REPORTS = activity.WORD_COUNT
@@ -37,7 +35,7 @@ _TURN_SECONDS = 0.5
 _PREFIX = struct.Struct("<qq")  # When a report was posted, and its length.
 
 # Pickled reports, by when they were posted, by which collector, and where in its file.
-Letters = dict[tuple[int, int, int], bytes]
+Unread = dict[tuple[int, int, int], bytes]
 
 
 class Collector:
@@ -79,7 +77,9 @@ class Collector:
 class _ReportPickler(pickle.Pickler):
     """It lets a buffer pass. That of `multiprocessing` would also move tensors to shared memory."""
 
-    dispatch_table = ChainMap({pickles._Guard: pickles._let_pass}, copyreg.dispatch_table)
+    def reducer_override(self, value: Any) -> Any:
+        reduce = pickles.FOR_PROCESSES.get(type(value))
+        return reduce(value) if reduce else NotImplemented
 
 
 class SharedFile:
@@ -169,7 +169,7 @@ class Mailbox:
         words[REPORTS] += 1
         self._files[words[_IN_USE]].append(_PREFIX.pack(time.monotonic_ns(), len(body)) + body)
 
-    def move_to(self, letters: Letters) -> None:
+    def move_to(self, unread: Unread) -> None:
         """Add the whole reports that are unread."""
         words = self._board.words[self._index]
         new = int(words[_IN_USE])
@@ -177,7 +177,7 @@ class Mailbox:
         # In this order, no report is seen without all earlier ones.
         sizes = {new: self._files[new].size(), old: self._files[old].size()}
         for file, size in sizes.items():
-            self._read_up_to[file] = self._read(file, self._read_up_to[file], size, letters)
+            self._read_up_to[file] = self._read(file, self._read_up_to[file], size, unread)
         now = time.monotonic()
         is_over = sizes[new] >= _TURN_BYTES and now - self._turn_began >= _TURN_SECONDS
         if is_over and self._files[old].size() <= self._read_up_to[old]:
@@ -186,13 +186,13 @@ class Mailbox:
             self._turn_began = now
             words[_IN_USE] = old
 
-    def _read(self, file: int, start: int, stop: int, letters: Letters) -> int:
+    def _read(self, file: int, start: int, stop: int, unread: Unread) -> int:
         data, position = self._files[file].read(start, stop), 0
         while (body := position + _PREFIX.size) <= len(data):
             posted, length = _PREFIX.unpack_from(data, position)
             if not body <= body + length <= len(data):
                 break
-            letters[posted, self._index, start + position] = data[body : body + length]
+            unread[posted, self._index, start + position] = data[body : body + length]
             position = body + length
         return start + position
 
@@ -202,14 +202,14 @@ class Inbox:
 
     def __init__(self) -> None:
         self._mailboxes: dict[int, Mailbox] = {}
-        self._letters: Letters = {}
+        self._unread: Unread = {}
         self._lock = threading.RLock()
 
     def new_mailbox(self, board: Board, index: int) -> Mailbox:
         """One for a collector's next process. What its last one reported is kept."""
         with self._lock:
             if index in self._mailboxes:
-                self._mailboxes.pop(index).move_to(self._letters)
+                self._mailboxes.pop(index).move_to(self._unread)
             self._mailboxes[index] = Mailbox(board, index)
             return self._mailboxes[index]
 
@@ -217,18 +217,18 @@ class Inbox:
         # Deferred, or a `CollectorError` would be taken for a report's fault.
         with interrupts.deferred(), self._lock:
             for mailbox in self._mailboxes.values():
-                mailbox.move_to(self._letters)
+                mailbox.move_to(self._unread)
             reports = []
-            for key in sorted(self._letters):
+            for key in sorted(self._unread):
                 try:
-                    reports.append(pickle.loads(self._letters[key]))
+                    reports.append(pickle.loads(self._unread[key]))
                 except Exception as error:
-                    del self._letters[key]  # First, since the warning may be raised as an error.
-                    warning.warn(
+                    del self._unread[key]  # First, since the warning may be raised as an error.
+                    warn(
                         f"a report of collector {key[1]} was dropped, since it cannot be "
                         f"unpickled here: {error!r}. Report plain values, such as numbers, strings "
                         "and arrays.",
                         RuntimeWarning,
                     )
-            self._letters = {}  # Last, so that an interrupted call loses none.
+            self._unread = {}  # Last, so that an interrupted call loses none.
             return reports

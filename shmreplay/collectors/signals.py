@@ -4,14 +4,18 @@ A SIGTERM, from end to end:
 
 1. Python writes its number to the wake-up pipe, at once and under any handler. The supervisor's
    thread reads that (`had_sigterm`), and restarts no more collectors.
-2. The main thread runs `_handle`, unless the program has a handler of its own. An exit is now due.
-3. `Block.interrupt` raises `SystemExit(143)`. If that is deferred, as in a save, the supervisor
-   sends `NUDGE` at each tick (`Block.nudge`), which runs `_handle` again.
+2. The main thread runs `_handle`, which makes an exit due. If the program has a handler of its own,
+   that runs instead, and the program leaves the block when it likes. So that it can, paced draws
+   stop waiting once the collectors have gone (`activity.Run`).
+3. `Interrupter.interrupt` raises `SystemExit(143)`. Inside `interrupts.deferred()`, as in a save,
+   it stays due, and the supervisor sends `NUDGE` at each tick, which runs `_handle` again.
 4. The program's `finally` clauses run. While that exception lives, nothing else is raised.
-5. `Collectors.__exit__` has the supervisor end the collectors (`janitor.Family.advance`). Each gets
-   a SIGTERM, which `child` turns into its own `SystemExit`.
+5. `Collectors.__exit__` has the supervisor end the collectors (`janitor.ProcessTree.step_to_end`).
+   Each gets a SIGTERM, which `child` turns into its own `SystemExit`, and later a SIGKILL.
+6. The earlier handlers are put back, the exception goes on, and Python exits with its code. If the
+   process is killed before that, `memory.watcher` ends the collectors and removes the blocks.
 
-A failure joins at step 3, as `CollectorError`.
+A failure joins at step 3, as `CollectorError`. Ctrl-C is left to Python, and joins at step 4.
 """
 
 import contextlib
@@ -31,8 +35,8 @@ EXIT_CODE = 128 + signal.SIGTERM  # As shells give it.
 _REPEAT_AFTER = 1.0  # Seconds until an exception that was swallowed may be raised again.
 
 
-class Raised:
-    """The exceptions that were raised to end something."""
+class RaisedErrors:
+    """The exceptions that a handler has raised, so that it raises no other into their clean-up."""
 
     def __init__(self) -> None:
         self._alive: weakref.WeakSet[_Mark] = weakref.WeakSet()
@@ -56,31 +60,31 @@ class _Mark:
     """It lives as long as its exception, to which there can be no weak reference."""
 
 
-class Block:
-    """What may be raised in one `with` block. `failure` gives the supervisor's finding, if any."""
+class Interrupter:
+    """Raises into one `with` block. `failure` gives what the supervisor has found, if anything."""
 
     def __init__(self, failure: Callable[[], str | None]) -> None:
         self.failure_was_seen = False  # The program has had it from `join`, and may go on.
         self._failure = failure
-        self._failures = Raised()
+        self._failures = RaisedErrors()
         self._woke_for_sigterm = False
 
     def open(self) -> None:
         """Only the main thread can be interrupted. In another, errors come from the waits."""
         if threading.current_thread() is threading.main_thread():
-            _state.blocks.append(self)
-            _state.exits = Raised()  # One that is being handled is no concern of this block.
+            _state.interrupters.append(self)
+            _state.exits = RaisedErrors()  # One that is being handled is no concern of this block.
             _install()
 
     def close(self) -> bool:
         """Return whether an exit is still due."""
-        if self not in _state.blocks:
+        if self not in _state.interrupters:
             return False
-        _state.blocks.remove(self)
+        _state.interrupters.remove(self)
         exit_is_due, _state.exit_is_due = _state.exit_is_due, False
-        if not _state.blocks:
+        if not _state.interrupters:
             _uninstall()
-            _state.exits = Raised()
+            _state.exits = RaisedErrors()
         return exit_is_due
 
     def raise_exit(self) -> None:
@@ -91,7 +95,7 @@ class Block:
         if failure := self._failure():
             raise self._failures.note(CollectorError(failure))
 
-    def end_wait(self) -> None:
+    def raise_in_wait(self) -> None:
         """For every wait of the block's thread. After SIGTERM, one may be part of the last save."""
         if not (interrupts.are_deferred() or _state.exits.is_unwinding()):
             self.raise_failure()
@@ -101,7 +105,8 @@ class Block:
         # Python does not handle a SIGTERM that came just before a sleep until something wakes it.
         is_news = had_sigterm() and not self._woke_for_sigterm
         self._woke_for_sigterm |= is_news
-        if self in _state.blocks and (is_news or _exit_is_due() or self._failure_is_due()):
+        is_due = is_news or _exit_is_due() or self._failure_is_due()
+        if is_due and self in _state.interrupters:
             signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
 
     def interrupt(self) -> None:
@@ -118,16 +123,16 @@ class Block:
 
 
 class _State:
-    """The process's, for as long as its main thread is in any block."""
+    """A process has one set of handlers, which all the blocks of its main thread share."""
 
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
+        self.interrupters: list[Interrupter] = []
         self.had_sigterm = False
-        self.exit_is_due = False
-        self.exits = Raised()
+        self.exit_is_due = False  # `_handle` has had a SIGTERM, and not yet raised for it.
+        self.exits = RaisedErrors()
         self.pipe: tuple[int, int] | None = None
         self.pipe_lock = threading.RLock()
-        self.their_wakeup = -1
+        self.their_wakeup = -1  # These two are the program's, from before the first block.
         self.their_nudge: Any = None
 
 
@@ -137,12 +142,12 @@ _state = _State()
 def _handle(number: int, frame: object) -> None:
     # A later handler that calls this one, as Lightning's does, ends the program in its own way.
     if number == signal.SIGTERM and signal.getsignal(number) is _handle:
-        if not _state.blocks:  # The program has put this handler back after the block.
+        if not _state.interrupters:  # The program has put this handler back after the block.
             raise SystemExit(EXIT_CODE)
         _state.had_sigterm = _state.exit_is_due = True
     if not interrupts.are_deferred():
-        for block in reversed(_state.blocks):
-            block.interrupt()
+        for interrupter in reversed(_state.interrupters):
+            interrupter.interrupt()
 
 
 def _exit_is_due() -> bool:
@@ -150,6 +155,7 @@ def _exit_is_due() -> bool:
 
 
 def had_sigterm() -> bool:
+    """For any thread, also while native code keeps the main one from running its handlers."""
     with _state.pipe_lock, contextlib.suppress(OSError):
         while _state.pipe and (numbers := os.read(_state.pipe[0], 4096)):
             _state.had_sigterm |= signal.SIGTERM in numbers
@@ -170,7 +176,7 @@ def _install() -> None:
 
 
 def _uninstall(hand_on: bool = True) -> None:
-    """Undo whatever the program has not replaced since."""
+    """Undo what the program has not replaced since, and `hand_on` what is still in the pipe."""
     for number, theirs in ((signal.SIGTERM, None), (NUDGE, _state.their_nudge)):
         if signal.getsignal(number) is _handle:
             signal.signal(number, theirs or signal.SIG_DFL)
@@ -200,7 +206,7 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    _state.blocks, _state.exit_is_due, _state.pipe_lock = [], False, threading.RLock()
+    _state.interrupters, _state.exit_is_due, _state.pipe_lock = [], False, threading.RLock()
     _uninstall(hand_on=False)
     _after_fork()
 

@@ -32,7 +32,7 @@ SIGTERM_PATIENCE = 2.0
 _STACK_PATIENCE = 1.0  # Seconds for a stalled process to print its stack.
 _START_PATIENCE = 5  # A successor may take this many times as long to its first row or report.
 _FORK_SERVER_DIED = 255  # The exit code that multiprocess then gives all its children.
-_TICKS_PER_FAMILY = 5  # Each time, one collector's descendants are looked up.
+_TICKS_PER_TREE = 5  # Each time, one collector's descendants are looked up.
 
 # Seeds fit an int32, as ALE needs, even after a vector env has added an env's index.
 _SEEDS = 2**31 - 2**20
@@ -50,18 +50,18 @@ class Options(NamedTuple):
 
 
 class Supervisor:
-    """`failure` says what went wrong first, and `terminated` that the parent has had SIGTERM."""
+    """`failure` says what went wrong first, and `had_sigterm` that the parent has had one."""
 
     def __init__(self, job: Job, options: Options) -> None:
         self.failure: str | None = None
-        self.terminated = False
+        self.had_sigterm = False
         self.workers: list[Worker] = []
         self.inbox = Inbox()
         self._board = Board(options.size)
         self._job = job
         self._options = options
         self._context = multiprocess.get_context(options.start_method)
-        self._uncleared: list[Worker] = []  # Those of whose families something may still run.
+        self._unreaped: list[Worker] = []  # They, or a process that they started, may still run.
         self._ticks = itertools.count()
         self._launched: Future[None] = Future()
         self._stopping = threading.Event()
@@ -124,31 +124,31 @@ class Supervisor:
         seed = (options.first_seed + (restarts * options.size + index) * _SEED_STEP) % _SEEDS
         collector = Collector(index, restarts, seed, self.inbox.new_mailbox(self._board, index))
         worker = Worker(self._context, self._job, collector, self._board)
-        self._uncleared.append(worker)
-        watcher.register(janitor.end_left_behind, worker.family.label)
+        self._unreaped.append(worker)
+        watcher.register(janitor.end_left_behind, worker.tree.label)
         return worker
 
     def _look(self) -> None:
         before, self._looked_at = self._looked_at, time.monotonic()
-        self.terminated |= signals.had_sigterm()
+        self.had_sigterm |= signals.had_sigterm()
         for worker in self.workers:
             worker.look(unwatched=max(0.0, self._looked_at - before - _LONGEST_TICK))
-        self._look_after_families()
+        self._look_after_trees()
         # After their ends are known, so that all they said before is read.
         self._fail(self._board.first_failure())
         for worker in self.workers:
-            if not (self.failure or worker.given_up or self._stopping.is_set()):
+            if not (self.failure or worker.is_over or self._stopping.is_set()):
                 self._act_on(worker)
 
     def _act_on(self, worker: "Worker") -> None:
         options, name = self._options, f"collector {worker.index}"
         if worker.exit_code is None:
-            if options.stall_timeout and not self.terminated:
+            if options.stall_timeout and not self.had_sigterm:
                 worker.end_if_stalled(options.stall_timeout)
             return
-        self.terminated |= signals.had_sigterm()  # Restarting the previous one took time.
-        if worker.has_finished or (self.terminated and worker.may_have_had_sigterm):
-            worker.given_up = True
+        self.had_sigterm |= signals.had_sigterm()  # Restarting the previous one took time.
+        if worker.has_finished or (self.had_sigterm and worker.may_have_had_sigterm):
+            worker.is_over = True
             return
         if worker.may_have_had_sigterm and time.monotonic() - worker.ended_at < SIGTERM_PATIENCE:
             return
@@ -158,8 +158,8 @@ class Supervisor:
                 f"{name} stalled (no row, report or wait for stall_timeout="
                 f"{options.stall_timeout:g} s; its stack is on stderr)"
             )
-        if self.terminated:
-            worker.given_up = True
+        if self.had_sigterm:
+            worker.is_over = True
             self._warn(f"{cause} and is not restarted, since this process has had SIGTERM")
         elif worker.exit_code > 0 and not worker.started:
             self._fail(
@@ -183,27 +183,27 @@ class Supervisor:
         except Exception:
             self._fail(f"{cause} and could not be restarted:\n\n{traceback.format_exc()}")
 
-    def _look_after_families(self) -> None:
+    def _look_after_trees(self) -> None:
         """End what dead collectors left, and keep track of what the living ones start."""
-        turn, tick = divmod(next(self._ticks), _TICKS_PER_FAMILY)
+        turn, tick = divmod(next(self._ticks), _TICKS_PER_TREE)
         if not tick and (worker := self.workers[turn % len(self.workers)]).exit_code is None:
-            worker.family.look()
-        for worker in [each for each in self._uncleared if each.exit_code is not None]:
-            if not worker.family.advance():
-                self._clear(worker)
+            worker.tree.look()
+        for worker in [each for each in self._unreaped if each.exit_code is not None]:
+            if not worker.tree.step_to_end():
+                self._forget(worker)
 
-    def _clear(self, worker: "Worker") -> None:
-        self._uncleared.remove(worker)
-        watcher.unregister(janitor.end_left_behind, worker.family.label)
+    def _forget(self, worker: "Worker") -> None:
+        self._unreaped.remove(worker)
+        watcher.unregister(janitor.end_left_behind, worker.tree.label)
 
     def _end_workers(self) -> None:
         try:
-            janitor.end([worker.family for worker in self._uncleared])
+            janitor.end([worker.tree for worker in self._unreaped])
         finally:
-            for worker in list(self._uncleared):
+            for worker in list(self._unreaped):
                 worker.process.kill()  # In case that failed.
                 worker.process.join(_REAP_PATIENCE)
-                self._clear(worker)
+                self._forget(worker)
         for worker in self.workers:
             worker.look(unwatched=0.0)
         self._fail(self._board.first_failure())
@@ -218,7 +218,7 @@ class Worker:
         self.exit_code: int | None = None
         self.ended_at = 0.0
         self.stalled_at: float | None = None
-        self.given_up = False  # It has ended, and will have no successor.
+        self.is_over = False  # It has ended, and will have no successor.
         self.start_seconds: float | None = None  # To its first output, or to a predecessor's.
         self._launched_at, self._has_output = time.monotonic(), False
         self._words = board.words[self.index]
@@ -240,7 +240,7 @@ class Worker:
         with job.sending():
             self.process.start()
         self.pid: int = self.process.pid
-        self.family = janitor.Family(self.pid, linux.start_time(self.pid))
+        self.tree = janitor.ProcessTree(self.pid, linux.start_time(self.pid))
 
     @property
     def started(self) -> bool:

@@ -22,7 +22,7 @@ from shmreplay.integrations.filling import Steps
 from shmreplay.memory.names import Directory
 from shmreplay.settings import Proportional, Rank
 from shmreplay.support import checks
-from shmreplay.support.warning import warn
+from shmreplay.support.text import warn
 
 __all__ = ["from_d4rl"]
 

@@ -21,7 +21,6 @@ import numpy as np
 from shmreplay import errors
 from shmreplay.batch import odds_of
 from shmreplay.buffer import ReplayBuffer
-from shmreplay.buffer.access import store_of
 from shmreplay.learn import loader
 from shmreplay.learn.draws import sampling_method
 from shmreplay.support import checks
@@ -129,7 +128,7 @@ def _report(buffer: ReplayBuffer, batch: Batch) -> _Report:
     least_chance = 1 / population if masses is None else masses.min() / (total or 1)
     largest_weight = max(float(batch.weights.max()), float(np.finfo(np.float32).tiny))
     return _Report(
-        shard=int(store_of(buffer).token[:_TOKEN_DIGITS], 16),
+        shard=int(buffer._handle.store().token[:_TOKEN_DIGITS], 16),
         size=population,
         mass=total or 0,
         beta=beta,

@@ -10,7 +10,7 @@ from shmreplay.buffer import ReplayBuffer
 from shmreplay.errors import SchemaError
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support.nested import Path, nest
-from shmreplay.support.warning import warn
+from shmreplay.support.text import warn
 
 # Consecutive steps, as one array for each leaf of the schema.
 Steps = dict[Path, np.ndarray]

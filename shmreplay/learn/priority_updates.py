@@ -6,7 +6,7 @@ from typing import Any
 
 from shmreplay.learn.runners import Runner
 from shmreplay.support.arrays import is_tensor, to_array
-from shmreplay.support.warning import warn
+from shmreplay.support.text import warn
 
 
 class PriorityUpdates:

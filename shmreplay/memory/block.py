@@ -21,7 +21,7 @@ from shmreplay.support.arrays import address_of
 CHECK_INTERVAL = 0.5  # Seconds between a writer's looks at the name.
 # How long a dead name may stay while another process is removing it.
 _REMOVAL_PATIENCE = 0.1
-# A block that grew into the very last pages would call the OOM killer on its own users.
+# Even a load, which may use `room`'s reserve, leaves this: the last pages call the OOM killer.
 _MEMORY_LEFT_FREE = 32 << 20
 _FULL = (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG)
 

@@ -163,7 +163,7 @@ def _wait_to_draw(store: Store, limit: RateLimit, others: Sequence[Store]) -> No
     def may() -> bool:
         runs = list(activity.runs)
         # After SIGTERM has ended the collectors, draws go on, so that the program gets to its save.
-        if _may_draw(store, limit) or any(run.has_ended and run.terminated for run in runs):
+        if _may_draw(store, limit) or any(run.has_ended and run.had_sigterm for run in runs):
             return True
         let_writers_go_on(store, missing)
         if others and standstill.seconds() >= min(patience, _STANDSTILL_SECONDS):

@@ -20,7 +20,7 @@ from shmreplay.store.heap import Heap
 from shmreplay.store.seats import Seats
 from shmreplay.support.arrays import NO_INTS
 from shmreplay.support.lazy import lazy
-from shmreplay.support.warning import warn
+from shmreplay.support.text import warn
 
 KIND = "buffer"
 COUNTERS = {

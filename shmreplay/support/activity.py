@@ -23,7 +23,7 @@ class Run:
 
     began: int  # As `time.monotonic_ns` counts.
     has_ended: bool = False  # No collector is left, or will be restarted.
-    terminated: bool = False  # This process has had SIGTERM.
+    had_sigterm: bool = False  # This process has, since the block began.
 
 
 runs: set[Run] = set()

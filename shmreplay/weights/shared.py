@@ -1,11 +1,15 @@
-"""`SharedWeights`: a network's weights in shared memory, from one publisher to many pullers."""
+"""`SharedWeights`: a network's weights in shared memory, from one publisher to many pullers.
+
+`layout` copies a module's arrays into and out of one version's bytes, and `slots` hands those on.
+"""
 
 import contextlib
 import copy
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +18,11 @@ from shmreplay.errors import ClosedError
 from shmreplay.memory import header, names
 from shmreplay.memory.block import Block
 from shmreplay.memory.names import Directory, resolve
-from shmreplay.support import checks, pickles
-from shmreplay.weights import slots, targets
-from shmreplay.weights.copying import Version
-from shmreplay.weights.layout import WeightLayout, Weights
+from shmreplay.support import checks, nested, pickles
+from shmreplay.support.arrays import is_tensor
+from shmreplay.support.nested import Path
+from shmreplay.weights import slots
+from shmreplay.weights.layout import Version, WeightLayout, Weights
 
 KIND = "weights"
 _PUBLISHER_LOCK = names.FIRST_FREE_LOCK
@@ -255,7 +260,7 @@ class WeightBlock:
     def is_pulled_into(self, target: Weights) -> bool:
         """Whether the target holds the newest version. Any thread may ask."""
         pulled = self._newest_if_pulled()
-        return pulled is not None and targets.holds(target, pulled, len(self._layout.entries))
+        return pulled is not None and _holds(target, pulled, len(self._layout.entries))
 
     def pull(self, target: Weights) -> int | None:
         """Return the number of the version that was copied, if one was."""
@@ -265,9 +270,9 @@ class WeightBlock:
         if (pulled := self._newest_if_pulled()) is None:
             self._pulled = None
             self._pulled = pulled = self._slots.copy_newest(self._private.memory)
-        targets.note(target, None)  # If Ctrl-C cuts the copy short, the next pull makes it again.
+        _note(target, None)  # If Ctrl-C cuts the copy short, the next pull makes it again.
         self._private.write_to(values)
-        targets.note(target, pulled)
+        _note(target, pulled)
         return pulled[1]
 
     def successor(self) -> "WeightBlock | None":
@@ -284,6 +289,52 @@ class WeightBlock:
         pulled, serial = self._pulled, self._slots.newest_serial()
         is_newest = pulled and (serial == pulled[0] or self._slots.version_of(serial) == pulled[1])
         return pulled if is_newest else None
+
+
+# Which version each target of a pull holds. A module is known by its identity, and a dict by its
+# arrays, which it may swap or share with another dict. By an object's id and a tensor's offset in
+# it, this has the version, the keys that it was written for (several for tied weights), and a
+# reference that removes the entry with its object.
+_held: dict[tuple[int, int], tuple[object, set[Path], weakref.ref[Any]]] = {}
+
+
+def _note(target: Any, version: object) -> None:
+    """Note what a valid target holds. `None` is no whole version."""
+    for path, owner, offset in _owners(target):
+        key = id(owner), offset
+        entry = _held.get(key)
+        if entry is None or entry[0] is not version:
+            entry = _held[key] = version, set(), weakref.ref(owner, partial(_held.pop, key))
+        entry[1].add(path)
+
+
+def _holds(target: Any, version: object, arrays: int) -> bool:
+    """Whether all of a version's arrays were last copied into this target, under the same keys."""
+    count = 0
+    for path, owner, offset in _owners(target):
+        entry = _held.get((id(owner), offset))
+        if entry is None or entry[0] is not version or path not in entry[1]:
+            return False
+        count += 1 if path else arrays
+    return count == arrays
+
+
+def _owners(target: Any) -> Iterator[tuple[Path, Any, int]]:
+    if hasattr(target, "state_dict") and not isinstance(target, type):
+        if hasattr(target, "__weakref__"):
+            yield (), target, 0
+            return
+        target = target.state_dict()
+    for name, part in target.items() if isinstance(target, Mapping) else [("", target)]:
+        if type(part) is np.ndarray:  # The walk would cost several times as much, at every step.
+            yield (name,), part, 0
+            continue
+        for path, value in nested.leaves(part, (name,)):
+            # Each `state_dict()` makes new tensors, over the same storage.
+            if is_tensor(value) and str(value.layout) == "torch.strided":
+                yield path, value.untyped_storage(), value.storage_offset()
+            else:
+                yield path, value, 0
 
 
 def _attach(name: str, directory: Directory = None, named: bool = False) -> SharedWeights:

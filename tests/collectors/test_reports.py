@@ -11,6 +11,8 @@ from support import collector_jobs as jobs
 from support.collector_jobs import forked, next_reports
 from support.processes import PATIENCE, shared_array, wait_until
 
+import shmreplay as sr
+
 pytestmark = pytest.mark.filterwarnings(*jobs.EXPECTED_WARNINGS)
 
 

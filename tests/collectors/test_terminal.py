@@ -72,7 +72,7 @@ def test_in_a_terminal_too_the_children_of_a_killed_collector_go_with_it(termina
     def program():
         with pytest.raises(sr.CollectorError), forked(start_a_child, 1, restarts=0) as collectors:
             family[:] = next_reports(collectors, 1)[0]["pids"]
-            wait_until(lambda: len(collectors._supervisor.workers[0].family._members) == 2)
+            wait_until(lambda: len(collectors._supervisor.workers[0].tree._members) == 2)
             os.kill(family[0], signal.SIGKILL)
             collectors.join(PATIENCE)
 

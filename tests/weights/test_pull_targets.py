@@ -12,7 +12,7 @@ from support.versions import arrays, version_in
 from torch import nn
 
 import shmreplay as sr
-from shmreplay.weights import targets
+from shmreplay.weights import shared
 
 
 def layer(value):
@@ -66,7 +66,7 @@ def test_a_pull_copies_exactly_when_its_target_holds_something_else(calls):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_new_object_at_a_dead_ones_address_is_filled_and_nothing_is_kept_of_either(kind):
-    addresses, entries = set(), len(targets._held)
+    addresses, entries = set(), len(shared._held)
     with sr.SharedWeights(layer(1)) as weights:
         for _ in range(50):
             target = KINDS[kind](0)
@@ -74,7 +74,7 @@ def test_a_new_object_at_a_dead_ones_address_is_filled_and_nothing_is_kept_of_ei
             assert weights.pull(target) and value_in(target) == 1
             del target
 
-        assert len(addresses) < 50 and len(targets._held) <= entries
+        assert len(addresses) < 50 and len(shared._held) <= entries
 
 
 def test_a_pull_keeps_no_target_alive():

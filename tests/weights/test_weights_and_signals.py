@@ -10,7 +10,7 @@ from support.processes import PATIENCE
 from support.versions import arrays, version_in
 
 import shmreplay as sr
-from shmreplay.weights.copying import Version
+from shmreplay.weights.layout import Version
 
 COPIES = {"publish": "read_from", "pull": "write_to"}
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shmreplay as sr
-from shmreplay.weights import copying
+from shmreplay.weights import layout
 
 
 class Elsewhere(torch.Tensor):
@@ -91,7 +91,7 @@ def test_floats_change_their_width_on_the_device(transfers):
 
 
 def test_a_huge_network_crosses_in_parts(transfers, monkeypatch):
-    monkeypatch.setattr(copying, "MAX_TRANSFER_BYTES", 512)
+    monkeypatch.setattr(layout, "MAX_TRANSFER_BYTES", 512)
     source = {str(index): torch.full((64,), float(index)) for index in range(5)}
     target = placed({key: torch.zeros(64) for key in source}, Elsewhere)
     with sr.SharedWeights(placed(source, Elsewhere)) as weights:

@@ -13,7 +13,7 @@ from support.processes import PATIENCE, Child
 from support.versions import arrays, version_in
 
 import shmreplay as sr
-from shmreplay.weights import copying, slots
+from shmreplay.weights import layout, slots
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -197,7 +197,7 @@ def test_a_version_that_is_announced_twice_is_pulled_once(monkeypatch):
         for value in (2, 3):
             weights.publish(arrays(value))
         weights.pull(target)
-        monkeypatch.setattr(copying.Version, "read_from", halt)
+        monkeypatch.setattr(layout.Version, "read_from", halt)
         with pytest.raises(Halted):
             weights.publish(arrays(4))
 
@@ -229,7 +229,7 @@ def test_a_publisher_paused_or_killed_halfway_blocks_and_spoils_nothing():
             read_from(version, values[:1])
             os.kill(os.getpid(), signal.SIGSTOP)
 
-        read_from, copying.Version.read_from = copying.Version.read_from, stop_halfway
+        read_from, layout.Version.read_from = layout.Version.read_from, stop_halfway
         weights.publish(arrays(2))
 
     target = arrays(0)

@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 from shmreplay.support import checks
-from shmreplay.support.warning import warn
+from shmreplay.support.text import warn
 
 _algorithms: Any = checks.optional_module("stable_baselines3.common.off_policy_algorithm", "sb3")
 

@@ -14,7 +14,7 @@ from shmreplay.sampling.options import Hindsight
 from shmreplay.schema import values
 from shmreplay.schema.leaves import Schema
 from shmreplay.support import checks, nested
-from shmreplay.support.warning import warn
+from shmreplay.support.text import warn
 
 if TYPE_CHECKING:
     import torch

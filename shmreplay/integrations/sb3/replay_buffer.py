@@ -30,7 +30,7 @@ from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Schema, scaled
 from shmreplay.support import checks, nested
 from shmreplay.support.arrays import to_array
-from shmreplay.support.warning import warn
+from shmreplay.support.text import warn
 
 if TYPE_CHECKING:
     import torch
@@ -316,14 +316,15 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         keys = self._keys if self.handle_timeout_termination else None
         if n_steps == 1:
             batch = self.buffer.sample(batch_size, keys=keys, seed=seed)
-            rewards = batch["reward"]
-            return batch, rewards if env is None else self._normalize_reward(rewards, env), None
+            rows = batch._fields  # A plain dict, whose items cost no Python call.
+            rewards = rows["reward"]
+            return rows, rewards if env is None else self._normalize_reward(rewards, env), None
         if env is None or not env.norm_reward:
             gamma = self.gamma
             batch = self.buffer.sample(
                 batch_size, n_step=n_steps, gamma=gamma, keys=keys, seed=seed
             )
-            return batch, batch["reward"], batch.steps
+            return batch._fields, batch["reward"], batch.steps
         # VecNormalize clips each reward, so normalising their sum would give another return.
         windows: Any = self.buffer.sample_sequences(batch_size, n_steps, keys=keys, seed=seed)
         rewards = self._normalize_reward(windows["reward"], env) * windows.mask
@@ -400,7 +401,7 @@ def _take(value: Any, index: Any) -> Any:
 
 def _to_bytes(buffer: ReplayBuffer, directory: Directory) -> np.ndarray:
     with _scratch_file(directory) as path:
-        buffer.save(path, hold=True)
+        buffer.save(path)
         # The mapping outlives the file, and is pickled without a copy in memory.
         return np.asarray(np.memmap(path, mode="r"))
 
