@@ -8,24 +8,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import EngFormatter
 
-from benchmarks.libraries.settings import CPPRB_MP, OURS, PEERS, SB3, SB3_EXTRA
+from benchmarks.libraries.settings import CPPRB_MP, OURS, PEERS, QUEUE, SB3, SB3_EXTRA
 from benchmarks.report import QUICK, number
 from benchmarks.results import Figure, Results, fastest, speedup
 
 COLUMNS = 3
 TITLE_WIDTH = 40
 OUR_COLOUR, PEER_COLOUR, TEXT_COLOUR = "#0b6fb8", "#b9c1c9", "#4a525a"
-SHORT_NAMES = {CPPRB_MP: "cpprb MP", SB3: "SB3", SB3_EXTRA: "SB3 extra"}
+SHORT_NAMES = {CPPRB_MP: "cpprb MP", SB3: "SB3", SB3_EXTRA: "SB3 extra", QUEUE: "mp.Queue"}
 LEGEND = (
     "Each library at its best setting. Bars are medians and lines quartiles; labels give the time "
-    "per call or rows per second.\nMP is the multi-process class. "
+    "per call or the rate.\nMP is the multi-process class. "
 )
 
 
 def draw(results: Results, path: Path) -> bool:
     """Write the chart, if any work was measured beside a peer. Returns whether it did."""
     speeds = [figure for figure in results.figures if figure.is_rate or figure.unit == "µs"]
-    works = dict.fromkeys(figure.work for figure in speeds if figure.library in PEERS)
+    # Beside cpprb's multi-process class alone, a panel would show little but the cost of its lock.
+    rivals = set(PEERS) - {CPPRB_MP}
+    works = dict.fromkeys(figure.work for figure in speeds if figure.library in rivals)
     if not works:
         return False
     panels = [_ranking(results, work) for work in works]

@@ -27,7 +27,7 @@ def main(name: str, learn: bool) -> None:
         print("added", flush=True)
         if learn:
             buffer.update_priorities(buffer.sample(4).ids, np.ones(4))
-    print(sum(record.is_start for _, record in compiles.buffer))
+    print(sum(record.is_start for _, record in compiles.buffer), flush=True)
 
 
 if __name__ == "__main__":

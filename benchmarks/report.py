@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from benchmarks.libraries.settings import OURS
+from benchmarks.reasons import why_missed
 from benchmarks.results import Figure, Results, Spread, Target, speedup
 
 if TYPE_CHECKING:
@@ -72,11 +73,19 @@ def _tables(results: Results) -> list[Table]:
         for name, visit in results.sections.items()
     ]
     targets = [_target_row(target) for target in results.targets]
+    missed = [
+        (work, measure, median, bound, why_missed(target))
+        for target, (work, measure, median, _, bound, _) in zip(
+            results.targets, targets, strict=True
+        )
+        if target.met is False
+    ]
     not_run = [(what, " ".join(why.split())) for what, why in results.not_run.items()]
     tables = [
         Table("Sections", ("Section", "Finished (UTC)", "Seconds"), visits),
         Table("Figures", ("Work", "Contender", "Median", "Quartiles", SPEEDUP), figures),
         Table("Targets", ("Work", "Measure", "Median", "Quartiles", "Target", "Verdict"), targets),
+        Table("Missed targets", ("Work", "Measure", "Median", "Target", "Why"), missed),
         Table("Could not run", ("What", "Why"), not_run),
     ]
     return [table for table in tables if table.rows]

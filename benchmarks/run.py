@@ -8,6 +8,8 @@ from datetime import datetime, timezone
 from functools import partial
 from time import perf_counter
 
+import numpy as np
+
 from benchmarks import sections
 from benchmarks.libraries.contender import Contender
 from benchmarks.libraries.settings import OURS, PEERS, Setting
@@ -90,12 +92,18 @@ class Run:
         ours = next(figure for figure in figures if figure.library == OURS)
         libraries = PEERS if rival == FASTEST_PEER else (rival,)
         rivals = [figure for figure in figures if figure.library in libraries]
-        target = partial(Target, ours.work, f"times as fast as {rival}", floor=floor)
+        measure = ", ".join(filter(None, [ours.setting, f"times as fast as {rival}"]))
+        target = partial(Target, ours.work, measure, floor=floor)
         if rivals:
             best = fastest(rivals)
             self.results.targets.append(target(speedup(ours, best), against=best.contender))
         else:
             self.results.targets.append(target(None))
+
+    def hold_speed(self, figure: Figure, base: Figure, floor: float) -> None:
+        """Hold one way of using shmreplay to at least `floor` times the speed of another."""
+        measure = f"{figure.setting}, times as fast as {base.setting}"
+        self.results.targets.append(Target(figure.work, measure, speedup(figure, base), floor))
 
     def hold_cost(self, figure: Figure, base: Figure, limit: float) -> None:
         """Hold `figure` to at most `limit` times the cost of `base`."""
@@ -103,10 +111,10 @@ class Run:
         self.results.targets.append(Target(figure.work, measure, ratio(figure, base), limit=limit))
 
     def record(
-        self, work: str, unit: str, rounds: Sequence[float], limit: float | None = None
+        self, work: str, unit: str, rounds: Sequence[float] | np.ndarray, limit: float | None = None
     ) -> None:
         """Keep a figure of shmreplay's that was measured some other way, and hold it to `limit`."""
-        figure = Figure(work, OURS, "", unit, list(rounds))
+        figure = Figure(work, OURS, "", unit, np.asarray(rounds).tolist())
         self.results.figures.append(figure)
         if limit is not None:
             self.results.targets.append(Target(work, unit, figure.spread, limit=limit))

@@ -16,7 +16,9 @@ class Sizes:
     pong_steps: int
     long_pong_steps: int  # In a full run, enough for random play to finish a game.
     learner_batch: int  # Of Atari rows, for a real gradient step.
+    sent_batches: int  # Of unrolls, by each writer in a turn.
     rounds: int
+    turns_per_round: int  # Where a figure is a small difference of times.
     turn_seconds: float  # One contender's share of a round.
     long_turn_seconds: float  # The same where processes or threads need time to settle.
 
@@ -33,7 +35,9 @@ FULL = Sizes(
     pong_steps=256,
     long_pong_steps=1200,
     learner_batch=512,
+    sent_batches=64,
     rounds=11,
+    turns_per_round=32,
     turn_seconds=0.04,
     long_turn_seconds=0.25,
 )
@@ -50,7 +54,9 @@ QUICK = Sizes(
     pong_steps=64,
     long_pong_steps=64,
     learner_batch=4,
+    sent_batches=6,
     rounds=2,
+    turns_per_round=1,
     turn_seconds=0.001,
     long_turn_seconds=0.03,
 )

@@ -1,4 +1,4 @@
-"""The README's chart: memory and time beside peers. Each bar is as long as its label says."""
+"""The README's chart: what a learner gets, beside peers. Each bar is as long as its label says."""
 
 from pathlib import Path
 
@@ -6,30 +6,32 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from benchmarks.chart import OUR_COLOUR, PEER_COLOUR, TEXT_COLOUR
-from benchmarks.libraries.settings import OURS
-from benchmarks.report import number
+from benchmarks.libraries.settings import OURS, PEERS
+from benchmarks.report import QUICK, number
 from benchmarks.results import Results
 
 PEERS_SHOWN = 3
-TIMES = {
-    "small, prioritized sample and update 256": "Prioritized sample and update,\n256 small rows",
-    "compressed pong, sample 32": "Sample of 32 compressed\nPong rows",
-}
-MEMORY = "compressed pong, memory"
+# Row by row: the work, its unit and its title.
+PANELS = (
+    ("small, 32 rows as tensors", "µs", "32 small rows as tensors"),
+    ("small, time added to a gradient step of 32", "µs", "Added to a gradient step of 32"),
+    ("Atari, prioritized sample and update 32", "µs", "32 Atari rows by priority"),
+    ("small, 256 rows as tensors", "µs", "256 small rows as tensors"),
+    ("small, time added to a gradient step of 256", "µs", "Added to a gradient step of 256"),
+    ("compressed pong, memory", "bytes per row", "A compressed Pong row"),
+)
+LEGEND = "Shorter is better. Each library at its best setting, with the CPU as the device."
 
 
 def draw(results: Results, path: Path) -> bool:
     """Write the chart, if all its work was measured beside peers. Returns whether it did."""
-    panels = [(title, _best(results, work, "µs"), "µs") for work, title in TIMES.items()]
-    panels.append(("Memory for one\nPong row", _best(results, MEMORY, "bytes per row"), "bytes"))
+    panels = [(title, _best(results, work, unit), unit.split()[0]) for work, unit, title in PANELS]
     if any(len(bars) < 2 for _, bars, _ in panels):
         return False
-    canvas = Canvas(figsize=(10, 2.2), layout="constrained")
-    for axes, panel in zip(canvas.subplots(1, len(panels)), panels, strict=True):
+    canvas = Canvas(figsize=(10, 3.6), layout="constrained")
+    for axes, panel in zip(canvas.subplots(2, 3).flat, panels, strict=True):
         _panel(axes, *panel)
-    canvas.supxlabel(
-        "Shorter is better. Each library at its best setting.", fontsize=9, color=TEXT_COLOUR
-    )
+    canvas.supxlabel(QUICK if results.conditions.quick else LEGEND, fontsize=9, color=TEXT_COLOUR)
     canvas.savefig(path, dpi=130, facecolor="white")
     return True
 
@@ -38,7 +40,7 @@ def _best(results: Results, work: str, unit: str) -> list[tuple[str, float]]:
     """shmreplay's figure, then those of the best peers."""
     least: dict[str, float] = {}
     for figure in results.figures:
-        if (figure.work, figure.unit) == (work, unit):
+        if (figure.work, figure.unit) == (work, unit) and figure.library in (OURS, *PEERS):
             value = figure.spread.median
             least[figure.library] = min(value, least.get(figure.library, value))
     return sorted(least.items(), key=lambda bar: (bar[0] != OURS, bar[1]))[: 1 + PEERS_SHOWN]

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from time import perf_counter
+from time import perf_counter, process_time, sleep, thread_time
 from typing import Any, TypeVar
 
 Call = Callable[[], Any]
@@ -16,6 +16,9 @@ Result = TypeVar("Result")
 
 WARM_CALLS = 2
 FEWEST_CALLS = 3
+
+NAP_SECONDS, MOST_NAPS = 0.0005, 200
+IDLE_SHARE = 0.05  # Of a nap. Reading two clocks in a row shows a little.
 
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
@@ -46,6 +49,17 @@ def interleave(turns: Mapping[Key, Callable[[], Result]], rounds: int) -> dict[K
     finally:
         gc.enable()
     return {key: values[1:] for key, values in results.items()}
+
+
+def background_seconds() -> float:
+    """Wait until this process's other threads rest, and return the CPU time that they took."""
+    first = last = process_time() - thread_time()
+    for _ in range(MOST_NAPS):
+        sleep(NAP_SECONDS)
+        before, last = last, process_time() - thread_time()
+        if last - before < IDLE_SHARE * NAP_SECONDS:
+            break
+    return last - first
 
 
 def microseconds_per_call(calls: Calls, seconds: float) -> float:

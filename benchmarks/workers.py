@@ -1,5 +1,6 @@
 """Processes that call a shared buffer flat out, all over the same stretch of time."""
 
+import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,8 +44,18 @@ def call_rates(connections: Sequence[Connection], seconds: float) -> list[float]
     """Run these workers at once, and return the calls that each completed per second."""
     start = monotonic() + HEAD_START_SECONDS
     for connection in connections:
-        connection.send((start, start + seconds))
+        connection.send((start, start + seconds, math.inf))
     return [_receive(connection) / seconds for connection in connections]
+
+
+@contextmanager
+def calling(connections: Sequence[Connection], count: int) -> Iterator[None]:
+    """Have each worker make `count` calls while the block runs, and wait for them after it."""
+    for connection in connections:
+        connection.send((0.0, math.inf, count))
+    yield
+    for connection in connections:
+        _receive(connection)
 
 
 def _receive(connection: Connection) -> int:
@@ -58,13 +69,13 @@ def _serve(job: Callable[[], Calls], connection: Connection) -> None:
     next(calls)()
     connection.send(0)
     while True:
-        start, stop = connection.recv()
+        start, stop, most = connection.recv()
         sleep(max(0.0, start - monotonic()))
         count = 0
         # The call that straddles `stop` counts, so that a starved worker never reports zero.
         for call in calls:
             call()
             count += 1
-            if monotonic() >= stop:
+            if monotonic() >= stop or count == most:
                 break
         connection.send(count)

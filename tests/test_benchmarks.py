@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import subprocess
 import sys
 from contextlib import closing
@@ -9,14 +10,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from benchmarks import archive, report, sizes, tapes, timing
+import shmreplay as sr
+from benchmarks import archive, reasons, report, sizes, tapes, timing
 from benchmarks.__main__ import measure, parse
 from benchmarks.libraries import settings
+from benchmarks.libraries.contender import touch
+from benchmarks.libraries.ours import fields_of
 from benchmarks.libraries.settings import CPPRB, CPPRB_MP, DRAW, OURS, PEERS, SB3
 from benchmarks.results import Conditions, Figure, Results, Target, Visit
 from benchmarks.run import FASTEST_PEER, Run
-from benchmarks.sections import startup
+from benchmarks.sections import queues, startup, tensors
 
 ROOT = Path(__file__).parents[1]
 
@@ -62,6 +67,8 @@ def noise_tape(length):
 @pytest.mark.parametrize(
     "section",
     [
+        "tensors",
+        "queues",
         "channels",
         "concurrent",
         "atari",
@@ -133,6 +140,52 @@ def test_missed_floor_is_judged_against_the_best_setting_and_shown(tmp_path):
     assert "| ≥ 4 | MISSED |" in (tmp_path / "results.md").read_text(encoding="utf-8")
 
 
+def test_report_lists_only_the_missed_targets_with_what_is_known_of_why():
+    run = Run(sizes.QUICK)
+    for work, limit in ("Recorder, slow", 2), ("Recorder, quick", 4), ("a new kind of work", 2):
+        run.record(work, "%", [3], limit)
+
+    missed = report.markdown(run.results).partition("## Missed targets")[2]
+
+    assert f"| Recorder, slow | % | 3 | ≤ 2 | {reasons.REASONS['Recorder,']} |" in missed
+    assert f"| a new kind of work | % | 3 | ≤ 2 | {reasons.UNKNOWN} |" in missed
+    assert "quick" not in missed
+
+
+def test_added_time_counts_bursts_and_a_slower_step_but_no_drift_or_stall():
+    base = np.array([[1000, 2000, 1500, 900]] * 2)
+    inside = np.array([[0, 0, 0, 80], [20, 20, 20, 20]])
+    slower = np.array([[30, 30, 5000, 30], [-40, -40, -40, -40]])
+
+    assert tensors.added(np.stack([inside, base + slower], -1), base) == [50, 20]
+
+
+def test_work_that_a_turn_leaves_to_a_thread_is_waited_for_and_counted(monkeypatch):
+    naps = []
+    monkeypatch.setattr(timing, "sleep", naps.append)
+    monkeypatch.setattr(timing, "thread_time", lambda: 1)
+    monkeypatch.setattr(timing, "process_time", iter([5, 6, 8, 8]).__next__)
+
+    assert timing.background_seconds() == 3
+    assert len(naps) == 3
+
+
+@pytest.mark.parametrize(
+    ("write", "put", "messages"),
+    [(queues.extend_unrolls, queues.put_unrolls, 32), (queues.add_steps, queues.put_steps, 2)],
+)
+def test_reader_and_queue_deliver_the_same_unrolls(write, put, messages):
+    tape, pipe = tapes.small(sizes.QUICK.small_steps), queue.Queue()
+    with sr.ReplayBuffer(4096, fields_of(tape)) as buffer, buffer.reader(queues.UNROLL) as reader:
+        next(write(tape, buffer))()
+        next(put(tape, pipe))()
+
+        taken, got = touch(reader.take(queues.BATCH, timeout=0)), queues.get_batch(pipe, messages)
+
+        assert reader.available() == 0 and pipe.empty()
+    np.testing.assert_equal(taken, got)
+
+
 def test_higher_rate_and_lower_cost_are_the_better_ones():
     run = Run(sizes.QUICK)
     rates = [Figure("in", OURS, "", "rows/s", [50]), Figure("in", CPPRB, "", "rows/s", [10])]
@@ -170,8 +223,14 @@ def test_looped_tape_is_unbroken_streams_that_fill_the_buffer():
 
 @pytest.mark.parametrize(
     "setting",
-    [setting for setting in settings.SMALL_UNIFORM if DRAW in setting.uses],
-    ids=lambda setting: setting.label(prioritized=False),
+    [
+        setting
+        for setting in dict.fromkeys(
+            settings.SMALL_UNIFORM + settings.TENSORS + settings.SB3_AND_ADAPTER[:1]
+        )
+        if DRAW in setting.uses
+    ],
+    ids=lambda setting: f"{setting.adapter} {setting.name}",
 )
 def test_every_contender_draws_the_rows_of_the_tape(setting):
     tape = tapes.small(sizes.QUICK.small_steps)
@@ -186,10 +245,34 @@ def test_every_contender_draws_the_rows_of_the_tape(setting):
     }
 
     with closing(contender):
-        obs, _, action, *_ = map(np.asarray, contender.sampler(64)())
+        batches = [contender.sampler(64)()]
+        if setting in settings.TENSORS:
+            batches.append(contender.tensor_sampler(64)())
+            assert [type(field) for field in batches[1]] == [torch.Tensor] * 6
 
-    assert len(obs) == 64
-    np.testing.assert_array_equal(action, [actions[row.tobytes()] for row in obs])
+    for batch in batches:
+        obs, _, action, *_ = map(np.asarray, batch)
+        assert len(obs) == 64
+        np.testing.assert_array_equal(action, [actions[row.tobytes()] for row in obs])
+
+
+@pytest.mark.parametrize("setting", settings.FEEDING, ids=lambda setting: setting.adapter)
+def test_every_feed_gives_the_learner_the_same_shapes_and_applies_its_priorities(setting):
+    tape = tapes.small(sizes.QUICK.small_steps)
+    try:
+        contender = setting.build(tape, 2048, prioritized=True)
+    except ModuleNotFoundError as error:
+        pytest.skip(str(error))
+
+    with closing(contender), contender.feed(8) as (fetch, update):
+        ids, batch, weights = fetch()
+        update(ids, torch.full((8,), 1e15))
+        *_, (later, _, _) = (fetch() for _ in range(100))  # Past any that were drawn ahead.
+
+    assert {name: batch[name].shape for name in batch} == {
+        name: (8, *value.shape) for name, value in tape.example.items()
+    }
+    assert weights.shape == (8,) and set(later) <= set(ids)
 
 
 def test_local_buffer_hands_every_row_to_the_shared_one_in_order():

@@ -2,6 +2,9 @@
 
 import itertools
 import operator
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +18,15 @@ WINDOWS, WINDOW = 64, 80  # A batch of sequences, and the length of each.
 
 # Fetches every field of a batch that is keyed like the tape.
 touch = operator.itemgetter("obs", "next_obs", "action", "reward", "terminated", "truncated")
+
+
+class Feed(NamedTuple):
+    """What a training loop calls before and after its step."""
+
+    fetch: Callable[
+        [], tuple[Any, Mapping[str, Any], Any]
+    ]  # Ids, then fields and weights as tensors.
+    update: Callable[[Any, Any], Any]  # Takes the ids, and a tensor of new priorities.
 
 
 class Contender:
@@ -44,6 +56,14 @@ class Contender:
         """Draw by priority, with weights, and give the rows these new priorities."""
         raise NotImplementedError
 
+    def tensor_sampler(self, batch_size: int) -> Call:
+        """Draw uniformly, as torch tensors. A library that gives NumPy arrays overrides it."""
+        return self.sampler(batch_size)
+
+    def feed(self, batch_size: int) -> AbstractContextManager[Feed]:
+        """Draw by priority for a real learner."""
+        raise NotImplementedError
+
     def modes(self) -> dict[str, Call]:
         """Switches that need no second buffer, by name. Each is measured."""
         return {"": lambda: None}
@@ -59,6 +79,9 @@ class Contender:
 
     def sample(self, batch_size: int) -> Calls:
         return itertools.repeat(self.sampler(batch_size))
+
+    def sample_tensors(self, batch_size: int) -> Calls:
+        return itertools.repeat(self.tensor_sampler(batch_size))
 
     def learn(self, batch_size: int) -> Calls:
         return itertools.repeat(self.learner(tapes.priorities(batch_size)))

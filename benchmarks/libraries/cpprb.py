@@ -1,5 +1,7 @@
 """cpprb's single-process and multi-process buffers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -7,7 +9,7 @@ import cpprb
 import numpy as np
 
 from benchmarks import tapes
-from benchmarks.libraries.contender import ALPHA, BETA, Contender, touch
+from benchmarks.libraries.contender import ALPHA, BETA, Contender, Feed, touch
 from benchmarks.tapes import ENVS, Rows, Tape
 from benchmarks.timing import Call
 from benchmarks.workers import CONTEXT
@@ -63,6 +65,27 @@ class Plain(Contender):
             return (*touch(batch), batch["weights"])
 
         return learn
+
+    def tensor_sampler(self, batch_size: int) -> Call:
+        from torch import from_numpy  # Not at the top, where each worker would import it too.
+
+        buffer = self.buffer
+        return lambda: tuple(map(from_numpy, touch(buffer.sample(batch_size))))
+
+    @contextmanager
+    def feed(self, batch_size: int) -> Iterator[Feed]:
+        from torch import from_numpy
+
+        buffer = self.buffer
+        # cpprb gives a scalar an axis of its own, which NumPy drops faster than torch.
+        shapes = {name: (batch_size, *value.shape) for name, value in self.tape.example.items()}
+
+        def fetch() -> tuple[Any, ...]:
+            batch = buffer.sample(batch_size, beta=BETA)
+            tensors = {name: from_numpy(batch[name].reshape(x)) for name, x in shapes.items()}
+            return batch["indexes"], tensors, from_numpy(batch["weights"])
+
+        yield Feed(fetch, lambda ids, errors: buffer.update_priorities(ids, errors.numpy()))
 
 
 class MultiProcess(Plain):

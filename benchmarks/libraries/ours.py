@@ -1,19 +1,20 @@
 """shmreplay, with its defaults."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-import shmreplay
+import shmreplay as sr
 from benchmarks import tapes
-from benchmarks.libraries.contender import ALPHA, BETA, Contender, touch
+from benchmarks.libraries.contender import ALPHA, BETA, Contender, Feed, touch
 from benchmarks.tapes import ENVS, Rows, Tape
 from benchmarks.timing import Call
 
 
-def fields_of(tape: Tape, sr: ModuleType = shmreplay, **frame_options: Any) -> dict[str, Any]:
+def fields_of(tape: Tape, **frame_options: Any) -> dict[str, Any]:
     fields: dict[str, Any] = {
         name: sr.Field(value.shape, value.dtype) for name, value in tape.example.items()
     }
@@ -28,19 +29,13 @@ def fields_of(tape: Tape, sr: ModuleType = shmreplay, **frame_options: Any) -> d
 
 class Ours(Contender):
     def __init__(
-        self,
-        tape: Tape,
-        capacity: int,
-        prioritized: bool,
-        rule: Any = None,
-        sr: ModuleType = shmreplay,
-        **frame_options: Any,
+        self, tape: Tape, capacity: int, prioritized: bool, rule: Any = None, **frame_options: Any
     ) -> None:
-        """`rule` takes the place of proportional priorities, and `sr` may be another release."""
+        """`rule` takes the place of proportional priorities."""
         super().__init__(tape)
         priority = (rule or sr.Proportional(ALPHA)) if prioritized else None
         self.buffer = sr.ReplayBuffer(
-            capacity, fields_of(tape, sr, **frame_options), priority=priority, seed=0
+            capacity, fields_of(tape, **frame_options), priority=priority, seed=0
         )
         self.fill_by_steps(capacity)
         if prioritized:
@@ -74,6 +69,20 @@ class Ours(Contender):
             return (*touch(batch), batch.weights)
 
         return learn
+
+    def tensor_sampler(self, batch_size: int) -> Call:
+        buffer = self.buffer
+        return lambda: touch(buffer.sample(batch_size).to("cpu"))
+
+    @contextmanager
+    def feed(self, batch_size: int) -> Iterator[Feed]:
+        with sr.Loader(self.buffer, batch_size, device="cpu", beta=BETA) as loader:
+
+            def fetch() -> tuple[Any, ...]:
+                batch = next(loader)
+                return batch.ids, batch, batch.weights
+
+            yield Feed(fetch, loader.update_priorities)
 
     def reader(self, method: str, *args: Any, **options: Any) -> Call:
         """Any other public way of drawing."""

@@ -12,15 +12,16 @@ from benchmarks import tapes
 from benchmarks.libraries.contender import Contender, touch
 from benchmarks.tapes import ENVS, Rows, Tape
 from benchmarks.timing import Call
+from shmreplay.integrations.sb3 import SharedReplayBuffer
 
 
 class StableBaselines3(Contender):
-    lean = False
+    kind, lean = ReplayBuffer, False
 
     def __init__(self, tape: Tape, capacity: int, prioritized: bool, envs: int = ENVS) -> None:
         super().__init__(tape)
         obs, action = tape.example["obs"], tape.example["action"]
-        self.buffer = ReplayBuffer(
+        self.buffer = self.kind(
             capacity,
             spaces.Box(0, 255, obs.shape, obs.dtype),
             spaces.Box(0, 255, action.shape or (1,), action.dtype),
@@ -63,3 +64,12 @@ class Lean(StableBaselines3):
     """`optimize_memory_usage`, which also rules out storing the time-out flag."""
 
     lean = True
+
+
+class Adapter(StableBaselines3):
+    """shmreplay in that buffer's place, behind the same calls."""
+
+    kind = SharedReplayBuffer
+
+    def close(self) -> None:
+        self.buffer.buffer.close()

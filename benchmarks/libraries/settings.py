@@ -16,7 +16,9 @@ TIANSHOU = "Tianshou"
 TORCHRL = "TorchRL"
 FLASHBAX = "flashbax"
 SB3_EXTRA = "sb3-extra-buffers"
-PEERS = (CPPRB, CPPRB_MP, SB3, SB3_EXTRA, TIANSHOU, TORCHRL, FLASHBAX)
+PLAIN_TENSORS = "plain tensors"
+QUEUE = "multiprocessing.Queue"
+PEERS = (CPPRB, CPPRB_MP, SB3, SB3_EXTRA, TIANSHOU, TORCHRL, FLASHBAX, PLAIN_TENSORS, QUEUE)
 
 # What a setting is fit for: adding one row, adding a step of every environment, and drawing.
 ROW, STEP, DRAW = "row", "step", "draw"
@@ -43,6 +45,8 @@ class Setting:
 _OURS = Setting(OURS, "", "ours.Ours")
 _CPPRB_MP = Setting(CPPRB_MP, "", "cpprb.MultiProcess")
 _CPPRB = Setting(CPPRB, "", "cpprb.Plain")
+_CPPRB_NEXT_OF = Setting(CPPRB, "next_of", "cpprb.Compressed", (ROW, DRAW))
+_SB3 = Setting(SB3, "", "sb3.StableBaselines3", (STEP, DRAW))
 _lean_sb3 = partial(Setting, SB3, "optimize_memory_usage", "sb3.Lean")
 _TORCHRL = (
     Setting(TORCHRL, "TensorDict", "torchrl.TorchRL"),
@@ -56,7 +60,7 @@ CONCURRENT = (*SHARED, Setting(CPPRB_MP, "local buffer", "cpprb.LocalBuffer"))
 SMALL_PRIORITIZED = (
     *SHARED,
     _CPPRB,
-    Setting(CPPRB, "next_of", "cpprb.Compressed", (ROW, DRAW)),
+    _CPPRB_NEXT_OF,
     Setting(TIANSHOU, "", "tianshou.Single", (ROW, DRAW)),
     *_TORCHRL,
     Setting(FLASHBAX, "jit", "flashbax.Items", (DRAW,)),
@@ -65,10 +69,16 @@ SMALL_PRIORITIZED = (
 SMALL_UNIFORM = (
     *SMALL_PRIORITIZED,
     Setting(TIANSHOU, "vector", "tianshou.Vector", (STEP,)),
-    Setting(SB3, "", "sb3.StableBaselines3", (STEP, DRAW)),
+    _SB3,
     _lean_sb3((STEP, DRAW)),
     _lean_sb3((ROW,), {"envs": 1}),
 )
+
+FEEDING = (_OURS, _CPPRB, _CPPRB_NEXT_OF)
+
+TENSORS = (*FEEDING, *_TORCHRL, Setting(PLAIN_TENSORS, "", "plain_tensors.PlainTensors", (DRAW,)))
+
+SB3_AND_ADAPTER = (Setting(OURS, "", "sb3.Adapter", (DRAW,)), _SB3, _lean_sb3((DRAW,)))
 
 ATARI = (
     *SHARED,

@@ -9,8 +9,9 @@ import torch
 from tensordict import TensorDict
 from torchrl import data
 
-from benchmarks import machine, tapes
+from benchmarks import tapes
 from benchmarks.libraries.contender import ALPHA, BETA, WINDOW, WINDOWS, Contender, touch
+from benchmarks.libraries.plain_tensors import thread_modes
 from benchmarks.tapes import Rows, Tape
 from benchmarks.timing import Call
 
@@ -47,11 +48,7 @@ class TorchRL(Contender):
         return TensorDict(tensors, rows["reward"].shape) if self.tensordict else tensors
 
     def modes(self) -> dict[str, Call]:
-        # One thread is quicker for small tensors, and all of them for large ones.
-        return {
-            f"threads={count}": partial(torch.set_num_threads, count)
-            for count in (1, machine.cores())
-        }
+        return thread_modes()
 
     def row_adder(self, row: Rows) -> Call:
         return partial(self.buffer.add, self.pack(row))

@@ -1,7 +1,9 @@
 """The sections of the benchmark. Each module has a `measure(run)`."""
 
 DEFAULT = (
+    "tensors",
     "small",
+    "queues",
     "concurrent",
     "atari",
     "sequences",
@@ -17,7 +19,6 @@ DEFAULT = (
     "memory",
     "disk",
     "recovery",
-    "release",
     "transfer",
 )
 OPT_IN = ("million", "scenes")

@@ -28,9 +28,9 @@ WORK = {
 
 
 def measure(run: Run) -> None:
-    sizes, speeds = [], []
+    sizes, speeds, steps = [], [], run.sizes.long_pong_steps
     for game in GAMES:
-        tape = tapes.atari(game, run.sizes.long_pong_steps)
+        tape = tapes.pong(steps) if game == "pong" else tapes.atari(game, steps)  # Pong is cached.
         row_bytes, speed = compare(run, game, tape, BYTE_LIMITS.get(game))
         sizes.append(row_bytes)
         speeds.append(speed)

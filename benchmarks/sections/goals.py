@@ -1,4 +1,4 @@
-"""Hindsight beside Stable-Baselines3's, and what `Future`, a `Mix` and `update` cost."""
+"""Hindsight beside Stable-Baselines3's, and what `Future` and `update` cost."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import numpy as np
 import shmreplay as sr
 from benchmarks import tapes
 from benchmarks.libraries.contender import touch
-from benchmarks.libraries.ours import Ours, fields_of
+from benchmarks.libraries.ours import fields_of
 from benchmarks.libraries.settings import OURS, SB3
 from benchmarks.run import Run
 from benchmarks.tapes import ENVS, Rows
@@ -90,13 +90,13 @@ def sb3_hindsight(capacity: int) -> Call:
 
 def measure(run: Run) -> None:
     _later_rows(run, run.sizes.small_rows)
-    _mix(run, run.sizes.small_rows)
     _update(run, run.sizes.small_rows)
 
 
 def _later_rows(run: Run, capacity: int) -> None:
     with closing(Goals(capacity, EPISODE)) as short, closing(Goals(capacity, 1000)) as long:
-        turns = {(OURS, ""): run.turn(short.after_adds(hindsight=sr.Hindsight(compute_reward)))}
+        hindsight = sr.Hindsight(compute_reward, terminated="stored")  # As its peer does.
+        turns = {(OURS, ""): run.turn(short.after_adds(hindsight=hindsight))}
         if not run.alone:
             turns[SB3, ""] = run.turn(itertools.repeat(sb3_hindsight(capacity)))
         run.hold_speedup(run.measure(f"hindsight, sample {BATCH}", turns), 10, SB3)
@@ -108,22 +108,6 @@ def _later_rows(run: Run, capacity: int) -> None:
         }
         near, far = run.measure_ours(f"Future, sample {BATCH}", calls)
         run.hold_cost(far, near, limit=2)
-
-
-def _mix(run: Run, capacity: int) -> None:
-    tape = tapes.small(run.sizes.small_steps)
-    for kind, prioritized in (("uniform", False), ("prioritized", True)):
-        with (
-            closing(Ours(tape, capacity, prioritized)) as one,
-            closing(Ours(tape, capacity, prioritized)) as two,
-        ):
-            mix = sr.Mix([one.buffer, two.buffer])
-            calls = {
-                "one buffer": one.sample(BATCH),
-                "a Mix of two": itertools.repeat(lambda mix=mix: touch(mix.sample(BATCH))),
-            }
-            plain, mixed = run.measure_ours(f"Mix, {kind} sample {BATCH}", calls)
-            run.hold_cost(mixed, plain, limit=2)
 
 
 def _update(run: Run, capacity: int) -> None:

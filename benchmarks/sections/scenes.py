@@ -1,11 +1,11 @@
-"""Compression beyond grey games under random play: a trained agent, colour, and a 3D scene.
+"""Compression beyond grey games under random play: a trained agent, colour, noise and 3D.
 
 The trained agent's frames come from a checkpoint of examples/atari_apex.py, whose path is in the
 variable PONG_CHECKPOINT. The scene needs MuJoCo, and a way to render such as MUJOCO_GL=osmesa.
 """
 
 import os
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from benchmarks.sections.compression import compare
 from benchmarks.tapes import ENVS, Tape
 
 STILL_CAMERA, FOLLOWING_CAMERA = -1, 0
+SENSOR_NOISE = 2  # Levels of 255, either way.
 
 
 def trained_pong(steps: int) -> Tape:
@@ -27,8 +28,16 @@ def trained_pong(steps: int) -> Tape:
         return tapes.of_film(newest.sample_sequences(ENVS, steps, **options)["obs"][:, :, -1])
 
 
+@cache
 def colour_pacman(steps: int) -> Tape:
     return tapes.atari("ms_pacman", steps, grayscale=False)
+
+
+def noisy_pacman(steps: int) -> Tape:
+    """As a good camera would film the game: every value is off by a little, anew in each frame."""
+    film = np.stack([step["obs"][:, -1] for step in colour_pacman(steps).steps], 1)
+    noise = np.random.default_rng(0).integers(-SENSOR_NOISE, SENSOR_NOISE + 1, film.shape, np.int16)
+    return tapes.of_film((film + noise).clip(0, 255).astype(np.uint8))
 
 
 def cheetah(camera: int, steps: int) -> Tape:
@@ -52,6 +61,7 @@ def measure(run: Run) -> None:
     for name, record, steps in (
         ("Pong of a trained agent", trained_pong, long),
         ("Ms. Pac-Man in RGB", colour_pacman, short),
+        ("Ms. Pac-Man in RGB with sensor noise", noisy_pacman, short),
         ("HalfCheetah in RGB, still camera", partial(cheetah, STILL_CAMERA), short),
         ("HalfCheetah in RGB, moving camera", partial(cheetah, FOLLOWING_CAMERA), short),
     ):

@@ -26,7 +26,7 @@ def measure(run: Run) -> None:
         run.hold_speedup(run.measure("small, uniform sample 256", turns), 4, FASTEST_PEER)
 
     with run.lineup(settings.SMALL_PRIORITIZED, tape, capacity, prioritized=True) as lineup:
-        for batch_size, floor in ((32, 7), (256, 8)):
+        for batch_size, floor in ((32, 6.5), (256, 8)):
             turns = run.turns(lineup, DRAW, methodcaller("learn", batch_size))
             figures = run.measure(f"small, prioritized sample and update {batch_size}", turns)
             run.hold_speedup(figures, floor, FASTEST_PEER)

@@ -32,14 +32,15 @@ def measure(run: Run) -> None:
         sr.ReplayBuffer(1000, OTHER_FIELDS, priority=sr.Proportional()) as other,
     ):
         environment = fresh_install(Path(folder))
-        cold, compiled = _launch(environment, buffer.name, "learn")
+        cold, learned, compiled = _launch(environment, buffer.name, "learn")
         if not compiled:
             raise RuntimeError("the cold start compiled nothing, so its cache was not empty")
         starts = min(WARM_STARTS, run.sizes.rounds)
         warm = [_launch(environment, buffer.name)[0] for _ in range(starts)]
-        _, compiled = _launch(environment, other.name, "learn")
+        *_, compiled = _launch(environment, other.name, "learn")
     run.record("launch to first row, warm Numba cache", "s", warm, limit=1.5)
     run.record("launch to first row, cold Numba cache", "s", [cold], limit=15)
+    run.record("launch to first add, sample and update, cold Numba cache", "s", [learned])
     run.record("add, sample and update on a new schema", "functions compiled", [compiled], limit=0)
 
 
@@ -60,15 +61,16 @@ def fresh_install(folder: Path) -> dict[str, str]:
     return environment
 
 
-def _launch(environment: dict[str, str], *arguments: str) -> tuple[float, int]:
-    """The seconds until a new interpreter has added a row, and the functions that it compiled."""
+def _launch(environment: dict[str, str], *arguments: str) -> tuple[float, float, int]:
+    """A new interpreter's seconds to its first row and to its end, and its count of compiles."""
     command = [sys.executable, "-m", "benchmarks.first_row", *arguments]
     start = perf_counter()
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE) as worker:
         assert worker.stdout is not None
         worker.stdout.readline()
         seconds = perf_counter() - start
-        compiled = worker.stdout.read()
+        compiled = worker.stdout.readline()
+        done = perf_counter() - start
     if worker.returncode:
         raise subprocess.CalledProcessError(worker.returncode, command)
-    return seconds, int(compiled)
+    return seconds, done, int(compiled)
