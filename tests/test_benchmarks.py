@@ -120,7 +120,7 @@ def test_unknown_section_is_refused_with_the_choices(capsys):
     with pytest.raises(SystemExit):
         parse(["smal"])
 
-    assert "choose from small" in capsys.readouterr().err
+    assert "choose from tensors, small" in capsys.readouterr().err
 
 
 def test_missed_floor_is_judged_against_the_best_setting_and_shown(tmp_path):
