@@ -140,11 +140,6 @@ class Settings:
             raise ValueError(f"{self.priority} overflows float32 at priority 1. Lower eps.")
 
     @property
-    def version(self) -> int:
-        """Of blocks and checkpoints: the oldest that can hold these settings."""
-        return 2 if any(x.is_compressed or x.field.mutable for x in self.schema.leaves) else 1
-
-    @property
     def priority_limit(self) -> float:
         """The largest priority at which a full buffer's total mass still fits in float32."""
         if not isinstance(self.priority, Proportional) or not self.priority.alpha:

@@ -45,7 +45,7 @@ class Reader:
         self, handle: Handle, length: Any, burn_in: Any, keys: Iterable[str] | None, hold: Any
     ) -> None:
         capacity = handle.store().capacity
-        burn_in = checks.integer("burn_in", burn_in, 0, capacity)
+        burn_in = checks.integer("burn_in", burn_in, 0)
         if length is not None:
             length = checks.integer("length", length, 1, capacity)
         elif burn_in:
@@ -314,15 +314,22 @@ class Cursor:
     def _wait(
         self, attempt: Callable[[], Result | None], count: int, timeout: float | None
     ) -> Result | None:
+        def missing() -> int:
+            return (count - self.count(count)) * self._length
+
         started, result = monotonic(), None
-        while result is None:  # Another thread may take them first, or a writer.
-            left = None if timeout is None else timeout - (monotonic() - started)
-            if not pacing.wait_for_rows(
-                self._store, lambda: (count - self.count(count)) * self._length, "a reader", left
-            ):
-                return None
-            result = attempt()
-        return result
+        try:
+            if self.hold:
+                self.hold.is_waiting = True
+            while result is None:  # Another thread may take them first, or a writer.
+                left = None if timeout is None else timeout - (monotonic() - started)
+                if not pacing.wait_for_rows(self._store, missing, "a reader", left):
+                    return None
+                result = attempt()
+            return result
+        finally:
+            if self.hold:
+                self.hold.is_waiting = False
 
     def _move_past(self, ids: np.ndarray) -> None:
         walk, queue = self._walk, self._queue

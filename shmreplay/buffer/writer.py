@@ -33,7 +33,7 @@ class Writer:
         if autoreset:
             check_flags(store)
         self._handle = handle
-        self._era = handle.era
+        self._generation = handle.generation
         self._streams = Streams(appender.context, self._count, autoreset is not None)
 
     def add(
@@ -63,8 +63,9 @@ class Writer:
             TimeoutError: A `RateLimit` ran out of time.
             MemoryError: The frames need more room, and there is none.
         """
-        appender = self._handle.appender()
-        streams = self._streams if self._era is self._handle.era else self._start_over(appender)
+        appender, streams = self._handle.appender(), self._streams
+        if self._generation is not self._handle.generation:
+            streams = self._start_over(appender)
         if env_ids is None:
             env_indices, count = NO_INTS, self._count
         else:
@@ -91,8 +92,9 @@ class Writer:
         Raises:
             ValueError: `env_ids` is out of range.
         """
-        appender = self._handle.appender()
-        streams = self._streams if self._era is self._handle.era else self._start_over(appender)
+        appender, streams = self._handle.appender(), self._streams
+        if self._generation is not self._handle.generation:
+            streams = self._start_over(appender)
         appender.end_episodes(streams, None if env_ids is None else self._checked(env_ids))
 
     def __reduce__(self) -> NoReturn:
@@ -103,13 +105,12 @@ class Writer:
         streams = Streams(appender.context, self._count)
         for kept in ("autoreset", "drop"):
             streams.states[kept] = self._streams.states[kept]
-        self._streams, self._era = streams, self._handle.era
+        self._streams, self._generation = streams, self._handle.generation
         return streams
 
     def _checked(self, env_ids: Any) -> np.ndarray:
-        env_indices = values.as_ids(
-            "env_ids", env_ids
-        ).flatten()  # A copy, which nobody else changes.
+        # A copy, which nobody else changes.
+        env_indices = values.as_ids("env_ids", env_ids).flatten()
         listed = env_indices.tolist()
         in_range = not listed or (min(listed) >= 0 and max(listed) < self._count)
         if not in_range or len(set(listed)) < len(listed):

@@ -1,4 +1,4 @@
-"""Checkpoints: a buffer in one file. `docs/checkpoints.md` describes the format."""
+"""Checkpoints: a buffer in one file. `archive` and `contents` describe the format."""
 
 from shmreplay.checkpoint.loading import describe, load
 from shmreplay.checkpoint.saving import save

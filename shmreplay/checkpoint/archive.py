@@ -1,7 +1,7 @@
 """The container: an uncompressed zip of `.npy` members, with a checksum over the whole file.
 
-The zip's comment ends the file and holds the format version and the CRC-32, which is taken with
-its own digits as zeros. A reader checks it before it parses anything.
+The zip's comment ends the file: `shmreplay checkpoint <version> crc32 <8 hex digits>`. The CRC-32
+is taken with its own digits as zeros. A reader checks it before it parses anything.
 """
 
 import contextlib

@@ -1,4 +1,18 @@
-"""What a checkpoint's members hold: the manifest, and the records of rows and frames."""
+"""What a checkpoint's members hold. `archive` describes the file around them.
+
+    manifest            `Manifest` as UTF-8 JSON, and for each ring the numbers of its fields
+    rows0, ...          a `row_dtype` record for each row, by rising id
+    ring0_frames0, ...  a `frame_dtype` record for each plain frame of a ring
+    segments0, ...      compressed frames, as a series of the heap's segments
+
+All is little-endian, and records have no padding. A row's `previous` is the id of the row before it
+in its stream, or -1. Its `marks` are 1, plus 2 if an episode starts there, plus 4 if one ends. Its
+fields follow in the manifest's order, with `stack` frame ids in place of each `Frames`.
+
+A segment is cut after its last frame, and if its id comes twice, the later one counts.
+`kernels.layout` has the bytes of a segment and of a frame's id, and `kernels.copying.changes` those
+of a compressed frame. A file has the version of the block that it was saved from.
+"""
 
 import contextlib
 import json
@@ -10,6 +24,7 @@ import numpy as np
 
 from shmreplay.checkpoint.archive import Archive
 from shmreplay.kernels import layout
+from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.settings import Settings
@@ -36,15 +51,12 @@ class Manifest:
     row_members: int
     frame_members: list[int]  # By ring.
     segment_members: int  # Stored only with compressed frames or mutable fields.
-    is_poor: bool = False  # Writers took more than half of the rows first. Stored only if true.
 
     def encode(self) -> np.ndarray:
         derived = {"settings": self.settings.to_json(), "rings": _ring_fields(self.settings.schema)}
         stored = {**vars(self), **derived}
         if 1 in layout.versions_of(self.settings):
             del stored["segment_members"]
-        if not self.is_poor:
-            del stored["is_poor"]
         text = json.dumps(stored)
         return np.frombuffer(text.encode(), np.uint8)
 
@@ -80,7 +92,6 @@ class Manifest:
                 for count, _ in zip(stored["frame_members"], rings, strict=True)
             ],
             checks.integer("segment_members", stored.get("segment_members", 0), 0, file_bytes),
-            stored.get("is_poor") is True,
         )
 
 
@@ -117,6 +128,22 @@ def columns(schema: Schema) -> dict[Leaf, str]:
 def row_dtype(schema: Schema) -> np.dtype:
     links = [("id", "<i8"), ("previous", "<i8"), ("marks", "u1"), ("priority", "<f4")]
     return np.dtype([*links, *((name, _stored(leaf)) for leaf, name in columns(schema).items())])
+
+
+def field_parts(store: Store) -> np.ndarray:
+    """For `copy_rows`: each field's offset and size in a slot."""
+    offsets, leaves = store.layout.offsets, store.settings.schema.leaves
+    return np.ravel([(offsets[leaf], layout.stored_bytes(leaf)) for leaf in leaves])
+
+
+def are_valid(rows: np.ndarray, after: int, below: int, priority_limit: float) -> bool:
+    """Whether there are records, with rising ids in this range and links that could be real."""
+    ids, previous, priorities = rows["id"], rows["previous"], rows["priority"]
+    valid = (ids > np.append(after, ids[:-1])) & (ids < below)
+    valid &= (previous >= PADDING) & (previous < ids)
+    valid &= rows["marks"] | FIRST | ENDED == LIVE | FIRST | ENDED
+    valid &= ~np.signbit(priorities) & (priorities <= priority_limit)
+    return len(rows) > 0 and bool(valid.all())
 
 
 def frame_dtype(ring: layout.FrameRing) -> np.dtype:

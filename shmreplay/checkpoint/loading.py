@@ -12,7 +12,7 @@ from shmreplay.checkpoint.archive import Archive, reading
 from shmreplay.checkpoint.contents import Manifest
 from shmreplay.checkpoint.frames import FramesLoader
 from shmreplay.kernels import layout, write
-from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING
+from shmreplay.kernels.tables import ENDED, FIRST
 from shmreplay.settings import RateLimit, Settings
 from shmreplay.store.context import KernelContext
 from shmreplay.store.store import COUNTERS, Store
@@ -121,12 +121,8 @@ class _Restorer:
         manifest = self._manifest
         last, size = -1, 0
         for rows in self._members(range(manifest.row_members)):
-            ids, previous, priorities = rows["id"], rows["previous"], rows["priority"]
-            valid = (ids > np.append(last, ids[:-1])) & (ids < self._head)
-            valid &= (previous >= PADDING) & (previous < ids)
-            valid &= rows["marks"] | FIRST | ENDED == LIVE | FIRST | ENDED
-            valid &= ~np.signbit(priorities) & (priorities <= self._store.settings.priority_limit)
-            if not len(rows) or not valid.all():
+            ids = rows["id"]
+            if not contents.are_valid(rows, last, self._head, self._store.settings.priority_limit):
                 raise self._archive.damaged("a row's id, link or priority is out of range")
             last, size = int(ids[-1]), size + int((ids >= manifest.first_id).sum())
             if last >= self._floor:

@@ -29,12 +29,10 @@ from shmreplay.kernels.layout import (
     BlockLayout,
     FrameRing,
     align,
-    stored_bytes,
 )
-from shmreplay.kernels.tables import ENDED, FIRST, LIVE, PADDING
 from shmreplay.memory.header import LAYOUT_VERSIONS
 from shmreplay.schema.leaves import Schema
-from shmreplay.settings import Settings
+from shmreplay.settings import FLOAT32_MAX, Settings
 from shmreplay.store.context import KernelContext
 from shmreplay.support.arrays import address_of, aligned_zeros
 from shmreplay.support.text import printable
@@ -73,7 +71,7 @@ class Cutter:
         self._schema = schema = store.settings.schema
         self.fields = json.dumps(schema.to_json(), separators=(",", ":")).encode()
         self._dtype, self._columns = contents.row_dtype(schema), contents.columns(schema)
-        self._parts = np.ravel([(store.layout.offsets[x], stored_bytes(x)) for x in schema.leaves])
+        self._parts = contents.field_parts(store)
         self._copy_rows = export.copy_rows.run
 
     def rows_at_once(self) -> int:
@@ -179,11 +177,7 @@ def from_bytes(data: Any) -> tuple[Piece, bytes, int]:
 
 def _check(piece: Piece) -> None:
     rows, frames, description = piece.rows, piece.frames, describe(piece.fields)
-    ids, previous, priorities = rows["id"], rows["previous"], rows["priority"]
-    valid = (previous >= PADDING) & (previous < ids) & (ids <= 2 * MAX_ID)
-    valid &= rows["marks"] | FIRST | ENDED == LIVE | FIRST | ENDED
-    valid &= (priorities >= 0) & (priorities < np.inf)
-    if not (len(rows) and valid.all() and (ids[1:] > ids[:-1]).all()):
+    if not contents.are_valid(rows, -1, 2 * MAX_ID, FLOAT32_MAX):
         raise _damaged("a row's id, link or priority is out of range")
     for flag in description.schema.flags:
         if flag.field.dtype.kind == "f" and not np.isfinite(rows[description.columns[flag]]).all():

@@ -9,7 +9,7 @@ from shmreplay.checkpoint.contents import AddMember
 from shmreplay.checkpoint.frames import FramesSaver
 from shmreplay.errors import ReplayError
 from shmreplay.kernels import export
-from shmreplay.kernels.layout import MAX_SEEN, stored_bytes
+from shmreplay.kernels.layout import MAX_SEEN
 from shmreplay.memory import files
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
@@ -57,10 +57,9 @@ class _Saver:
     def __init__(self, context: KernelContext, add: AddMember) -> None:
         self._context, self._store = context, context.store
         self._add = add
-        schema, places = self._store.settings.schema, self._store.layout
         self._frames = FramesSaver(context, add)
-        self._parts = np.ravel([(places.offsets[x], stored_bytes(x)) for x in schema.leaves])
-        dtype = contents.row_dtype(schema)
+        self._parts = contents.field_parts(self._store)
+        dtype = contents.row_dtype(self._store.settings.schema)
         chunk = contents.MEMBER_BYTES // max(dtype.itemsize, self._store.frame_bytes_per_row())
         self._records = np.empty(max(1, min(chunk, scan.PIECE_ROWS)), dtype)
         self._copy_rows = export.copy_rows.run

@@ -88,9 +88,7 @@ def view(now: Survey, before: Survey | None, bars: bool) -> RenderableType:
         )
         for work in _work(block.occupants, old.occupants if old else ()):
             rates = _rate(work.added, seconds), _rate(work.sampled, seconds)
-            cells = *rates, f"{work.idle_seconds:,} s"
-            # Release 0.1.0 notes none of this, and its handles have a negative idle time.
-            processes.add_row(name, str(work.pid), *(cells if work.idle_seconds >= 0 else "---"))
+            processes.add_row(name, str(work.pid), *rates, f"{work.idle_seconds:,} s")
     return Group(buffers, "", processes) if processes.rows else buffers
 
 

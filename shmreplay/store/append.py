@@ -20,6 +20,7 @@ from shmreplay.support import waiting
 from shmreplay.support.arrays import INT64, NO_FLOATS, NO_INTS, address_of, aligned_zeros, squeezed
 
 _PATIENCE = 0.5  # For a free slot: long enough for a descheduled writer to finish its row.
+_LOOK_SECONDS = 0.05  # How often a writer that waits for a hold checks that the holder lives.
 
 
 class Streams:
@@ -198,13 +199,21 @@ class _Obstacles:
     def clear(self, reason: int, written: int, end_id: int) -> None:
         """Return when the kernel is worth another try."""
         if reason == HELD:
-            holds.wait_for_progress(self._store)
+            self._wait_for_holds()
         elif reason == NO_ROOM:
             self._make_room(written, end_id)
         elif reason == NO_OVERFLOW:
             raise no_overflow(f"The call ended after {written} rows.")
         else:
             self._wait_for_a_slot(written)
+
+    def _wait_for_holds(self) -> None:
+        store, held = self._store, holds.first_held(self._store)
+        if held is None or held > store.live_range()[0]:
+            return  # It has moved already.
+        holds.refuse_own_write(store, held)
+        if not pacing.wait_for_turn(store, lambda: holds.first_held(store) != held, _LOOK_SECONDS):
+            holds.drop_dead(store)
 
     def _make_room(self, written: int, end_id: int) -> None:
         store = self._store
@@ -215,7 +224,7 @@ class _Obstacles:
         if found:
             store.control[FULL] = 0
         elif held is not None and held < lowest:
-            holds.wait_for_progress(store)
+            self._wait_for_holds()
         elif self._searched_at != written:
             self._searched_at = written
         else:

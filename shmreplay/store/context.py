@@ -45,7 +45,6 @@ class KernelContext:
         self._describe_block()
         if store.layout.trees:
             fill(self.record, 0, refresh=sumtree.refresh_trees.address)
-        if store.layout.trees:
             write.tidy.run  # noqa: B018 - Now, so that no repair has to compile it.
 
     def _column(self, leaf: Leaf | None) -> int:

@@ -16,8 +16,8 @@ from shmreplay.support.rng import Seeds
 class Handle:
     """Closing and forking replace `local`, so the hot paths need not check for either.
 
-    `era` changes with a fork, which tells a writer that its streams are the parent's. Both events
-    also call `reset()` on the `dependents`, which keep state for threads themselves.
+    `generation` changes with a fork, which tells a writer that its streams are the parent's. Both
+    events also call `reset()` on the `dependents`, which keep state for threads themselves.
     """
 
     def __init__(self, store: Store, seed: int | None, seated: bool = True) -> None:
@@ -86,7 +86,7 @@ class Handle:
 
     def _begin(self, seed: int | None) -> None:
         self._forget_threads()
-        self.era = object()
+        self.generation = object()
         self.seeds = Seeds(seed)
         self._sitting = threading.RLock()
         self._has_seat = False
@@ -110,14 +110,14 @@ class Handle:
 def warm_up_writing() -> None:
     """Compile what writers of this process's buffers need, so that many workers need not each."""
     write.write_rows.run, write.end_episodes.run  # noqa: B018
-    for states in list(_all_open):
-        if store := states._store:
+    for handle in list(_all_open):
+        if store := handle._store:
             KernelContext(store).rings.link_writing()
 
 
 def _after_fork_in_child() -> None:
-    for states in list(_all_open):
-        states._restart_in_child()
+    for handle in list(_all_open):
+        handle._restart_in_child()
 
 
 _all_open: "weakref.WeakSet[Handle]" = weakref.WeakSet()

@@ -1,4 +1,4 @@
-"""Holds on rows that a copy or a reader still needs, and the writers' wait for them.
+"""Holds on rows that a copy or a reader still needs.
 
 A hold is a control word with the oldest such id, and a file lock that goes when its process dies.
 """
@@ -11,15 +11,13 @@ from time import monotonic
 import numpy as np
 
 from shmreplay.errors import ReplayError
-from shmreplay.kernels.layout import HOLD_BITS, HOLD_NUMBERS, HOLDS, NOT_HELD
+from shmreplay.kernels.layout import HEAD, HOLD_BITS, HOLD_NUMBERS, HOLDS, NOT_HELD
 from shmreplay.kernels.walk import set_hold
 from shmreplay.memory.files import LockFile
-from shmreplay.store import pacing
 from shmreplay.store.seats import HOLD_LOCKS
 from shmreplay.store.store import Store
 
-_LOOK_SECONDS = 0.05  # How often a waiting writer checks that the holder lives.
-HANDOVER_SECONDS = 3.0  # How long it waits for another thread to use a reader that was its own.
+HANDOVER_SECONDS = 3.0  # How long a thread waits for another to use a reader that was its own.
 
 
 class Hold:
@@ -37,6 +35,7 @@ class Hold:
         self.oldest = NOT_HELD
         self.token, self.pid, self.thread = store.token, os.getpid(), threading.get_ident()
         self.loosen: weakref.WeakMethod | None = None  # type: ignore[type-arg]
+        self.is_waiting = False  # Its reader is waiting for rows, and so moves it as it can.
 
     def begin(self) -> None:
         """Hold every row, until `advance` says which."""
@@ -57,30 +56,23 @@ class Hold:
             self._set(self._control, self._number, row_id)
 
     def release(self) -> None:
-        if self.pid == os.getpid():  # A forked child has a copy of this object, but not the lock.
+        # A forked child has a copy of this object, but not the lock.
+        if self.pid == os.getpid() and self._number is not None:
             self.advance(NOT_HELD)
+            self._control[HOLDS + self._number] = 0  # A writer that still sees it just tries again.
         self._number = None
         self._locks.close()
 
-    def refuse_own_write(self) -> None:
-        """For the holding thread, when this hold stops its write."""
-        loosen = self.loosen and self.loosen()
-        if not loosen:
-            raise ReplayError(
-                "this write would overwrite a row that its own thread is still saving or copying, "
-                "so it could never go on. In a signal handler, set a flag and write from your loop."
-            )
+    def is_stuck(self) -> bool:
+        """For the thread of a reader that stops the writers: whether no other thread will take."""
         oldest, since = self.oldest, self._blocks_since or monotonic()
-        loosen()
-        if self.oldest == oldest:
-            self._blocks_since = since
-            if threading.active_count() == 1 or monotonic() - since > HANDOVER_SECONDS:
-                self._blocks_since = None
-                raise ReplayError(
-                    "this write would overwrite a row that a reader of this same thread has not "
-                    "taken, so it would wait for ever. Take rows first, close the reader, raise "
-                    "the capacity, or pass hold=False to reader(). The call's earlier rows are in."
-                )
+        if loosen := self.loosen and self.loosen():
+            loosen()
+        if self.oldest != oldest:
+            return False
+        is_stuck = threading.active_count() == 1 or monotonic() - since > HANDOVER_SECONDS
+        self._blocks_since = None if is_stuck else since
+        return is_stuck
 
 
 _begun: "set[weakref.ref[Hold]]" = set()  # Unlike a WeakSet, it is copied in one step.
@@ -96,20 +88,43 @@ def first_held(store: Store) -> int | None:
     return min(_in_force(store).values(), default=None)
 
 
-def wait_for_progress(store: Store) -> None:
-    """For a writer that a hold has stopped: return when it is worth another try."""
-    before = first_held(store)
-    if before is None or before > store.live_range()[0]:
-        return  # It has moved already.
-    here = store.token, os.getpid(), threading.get_ident(), before
-    for reference in _begun.copy():
-        if (hold := reference()) and (hold.token, hold.pid, hold.thread, hold.oldest) == here:
-            hold.refuse_own_write()
-    if not pacing.wait_for_turn(store, lambda: first_held(store) != before, _LOOK_SECONDS):
-        _drop_dead(store)
+def blocking(store: Store) -> int | None:
+    """The same, if the next write would overwrite that row."""
+    held = first_held(store)
+    return held if held is not None and held <= store.control[HEAD] - store.capacity else None
 
 
-def _drop_dead(store: Store) -> None:
+def refuse_own_write(store: Store, held: int) -> None:
+    """For a writer that a hold has stopped: raise if it would wait for its own thread."""
+    for hold in _own(store, held):
+        if not hold.loosen:
+            raise ReplayError(
+                "this write would overwrite a row that its own thread is still saving or copying, "
+                "so it could never go on. In a signal handler, set a flag and write from your loop."
+            )
+        if hold.is_stuck():
+            raise ReplayError(
+                "this write would overwrite a row that a reader of this same thread has not "
+                "taken, so it would wait for ever. Take rows first, close the reader, raise "
+                "the capacity, or pass hold=False to reader(). The call's earlier rows are in."
+            )
+
+
+def own_reader_stops_writers(store: Store) -> bool:
+    """For a thread that waits for rows: whether it is thereby waiting for itself."""
+    own = _own(store, blocking(store))
+    return any(hold.loosen and not hold.is_waiting and hold.is_stuck() for hold in own)
+
+
+def _own(store: Store, oldest: int | None) -> list[Hold]:
+    """This thread's holds that start at this id."""
+    here = store.token, os.getpid(), threading.get_ident(), oldest
+    begun = filter(None, [reference() for reference in _begun.copy()])
+    return [hold for hold in begun if (hold.token, hold.pid, hold.thread, hold.oldest) == here]
+
+
+def drop_dead(store: Store) -> None:
+    """End the holds whose process has died."""
     with LockFile(store.block.locks.file) as locks:
         for number in _in_force(store):
             if locks.try_lock(HOLD_LOCKS + number):

@@ -54,12 +54,8 @@ class RowQueue:
 
     def make_room(self, keep: Keep, awaited: int = 0, for_a_write: bool = False) -> None:
         """Ids without a row can leave a full buffer short of the `awaited` rows."""
-        if (
-            awaited
-            and self._walk.stops_writers()
-            and (lacking := awaited - self.count(awaited)) > 0
-        ):
-            ids, _ = self._walk.peek_links(lacking)
+        if awaited > 1 and self._walk.stops_writers() and (count := self.count(awaited)) < awaited:
+            ids, _ = self._walk.peek_links(awaited - count)
             if len(ids) and keep(ids):
                 self._walk.passed(ids)
                 self._kept = np.append(self._kept, ids)

@@ -1,4 +1,4 @@
-"""The one way to go through a buffer's rows and episodes: by id, in pieces of bounded size."""
+"""Looking up the ids, links and priorities of the rows that are stored now. It holds none."""
 
 from collections.abc import Iterator
 
@@ -33,32 +33,10 @@ def live_rows(
         lowest += chunk
 
 
-def finished_episodes(context: KernelContext) -> list[np.ndarray]:
-    """The ids of each episode that is stored from its first row to its end, oldest first."""
-    finished: list[np.ndarray] = []
-    open_after: dict[int, list[int]] = {}  # By the id of the last row so far.
-    for ids, links in live_rows(context, *context.store.live_range()):
-        pairs = links[["previous", "marks"]].tolist()
-        for row_id, (previous, marks) in zip(ids.tolist(), pairs, strict=True):
-            episode = [] if marks & tables.FIRST else open_after.pop(previous, None)
-            if episode is None:
-                continue
-            episode.append(row_id)
-            if marks & tables.ENDED:
-                finished.append(np.array(episode))
-            else:
-                open_after[row_id] = episode
-    return sorted(finished, key=lambda episode: episode[0])
-
-
 def all_priorities(context: KernelContext) -> tuple[np.ndarray, np.ndarray]:
     """The id and priority of every row, oldest first."""
-    return priorities_of(live_rows(context, *context.store.live_range()))
-
-
-def priorities_of(pieces: Iterator[Rows]) -> tuple[np.ndarray, np.ndarray]:
     ids, priorities = [NO_INTS], [NO_FLOATS]
-    for piece, links in pieces:
+    for piece, links in live_rows(context, *context.store.live_range()):
         ids.append(piece)
         priorities.append(links["priority"].copy())
     return np.concatenate(ids), np.concatenate(priorities)

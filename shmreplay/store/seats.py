@@ -38,7 +38,7 @@ class Occupant(NamedTuple):
     pid: int
     added: int
     sampled: int
-    idle_seconds: float  # Since it wrote, drew or waited, to a quarter of a second; -1 if unknown.
+    idle_seconds: float  # Since it wrote, drew or waited, to a quarter of a second.
 
 
 def claim_of(seat: int) -> int:
@@ -66,9 +66,9 @@ class Seats:
         """Sit down, if possible where nobody died inside a call."""
         for seat in np.argsort(2 * self.busy() + (self.table[:, PID] > 0), kind="stable").tolist():
             if self._locks.try_lock(OWNER_LOCKS + seat):
-                self.table[seat, [PID, ROWS_IN, ROWS_OUT]] = os.getpid(), 0, 0
+                words = time.monotonic_ns(), 0, 0, os.getpid()
+                self.table[seat, [LAST_ACTIVE, ROWS_IN, ROWS_OUT, PID]] = words
                 self.own = seat
-                self.mark_active()
                 return seat
         raise ReplayError(
             f"this buffer already has {SEATS:,} open handles, which is the limit. Close some; "
@@ -88,7 +88,7 @@ class Seats:
 
     def occupants(self) -> list[Occupant]:
         words, active = self.table[:, [PID, ROWS_IN, ROWS_OUT]], self.table[:, LAST_ACTIVE]
-        idle = np.where(active, np.maximum(time.monotonic_ns() - active, 0) / 1e9, -1)
+        idle = np.maximum(time.monotonic_ns() - active, 0) / 1e9
         return [
             Occupant._make([seat, *words[seat].tolist(), float(idle[seat])])
             for seat in np.flatnonzero(words[:, 0] > 0).tolist()

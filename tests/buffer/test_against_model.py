@@ -60,6 +60,12 @@ class BufferMachine(Reads, RuleBasedStateMachine):
             self.pairs.append(Pair(buffer, self.layout, priority, self.random))
         self.pair, self.other = self.pairs
         self.model = self.pair.model
+        self.start_readers()
+
+    def start_readers(self):
+        self.reader, self.exporter = (pair.buffer.reader(hold=False) for pair in self.pairs)
+        self.unread_from = 0
+        self.sent, self.copies = min(self.other.model.rows, default=0), {}
 
     @rule(given=GIVEN)
     def add(self, given):
@@ -103,13 +109,40 @@ class BufferMachine(Reads, RuleBasedStateMachine):
         self.buffer.extend_from(self.other.buffer, latest)
         if rows:
             end = int(self.buffer.ids()[-1]) + 1
-            self.model.merge(rows, range(end - len(rows), end))
+            self.model.merge(rows, range(end - len(rows), end), {})
 
     @rule(hold=st.booleans())
     def save_and_load(self, hold):
         with tempfile.TemporaryDirectory() as directory, self.buffer as old:
             assert old.save(f"{directory}/replay.npz", hold=hold) == len(self.model.rows)
             self.pair.open(sr.ReplayBuffer.load(f"{directory}/replay.npz", seed=0))
+        self.start_readers()
+
+    @rule(count=st.integers(1, 12))
+    def take(self, count):
+        unread = [i for i in self.model.rows if i >= self.unread_from]
+        assert self.reader.available() == len(unread)
+        if count := min(count, len(unread)):
+            batch = self.reader.take(count, timeout=0)
+            assert batch.ids.tolist() == unread[:count]
+            self.check_rows(batch, None)
+            self.model.counters["sampled"] += count
+            self.unread_from = unread[count - 1] + 1
+
+    @rule(steps=st.integers(1, 3), limit=st.integers(1, 9), twice=st.booleans())
+    def ingest(self, steps, limit, twice):
+        for _ in range(steps):
+            self.other.step(None, None, "each")
+        rows = [row for row in self.other.model.rows.values() if row.id >= self.sent][:limit]
+        piece = self.exporter.export(limit)
+        assert self.buffer.ingest(piece) == len(rows)
+        assert not twice or self.buffer.ingest(piece) == 0
+        if rows[0].id > self.sent:  # Some were overwritten first.
+            self.model.end_copies(self.copies)
+        end = int(self.buffer.ids()[-1]) + 1
+        self.model.merge(rows, range(end - len(rows), end), self.copies)
+        self.other.model.counters["sampled"] += len(rows)
+        self.sent = rows[-1].id + 1
 
     @precondition(lambda self: self.priority and self.model.issued)
     @rule(count=st.integers(1, 12))
@@ -153,7 +186,6 @@ class BufferMachine(Reads, RuleBasedStateMachine):
             assert_array_equal(self.buffer.priorities(self.model.issued), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*break", "ignore:long episodes")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_buffer_agrees_with_the_model(layout, monkeypatch):
     monkeypatch.setattr("shmreplay.kernels.layout.SPARE_STACKS", 0)  # Plain frames then overflow.

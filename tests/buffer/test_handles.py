@@ -231,8 +231,8 @@ def test_closing_the_creator_frees_the_name_but_not_other_handles(make_buffer, u
     with sr.ReplayBuffer.attach(unique_name) as other:
         creator.close()
         assert not block_exists(unique_name)
-        successor = make_buffer(4, NUMBER, name=unique_name)
         other.add(x=1)
+        successor = make_buffer(4, NUMBER, name=unique_name)
         assert (other.sample(1)["x"].tolist(), len(successor)) == ([1], 0)
         other.unlink()
     creator.close()
@@ -319,6 +319,7 @@ def test_off_linux_the_package_imports_and_only_a_block_is_refused(platform):
     """So that a model which was trained with the Stable-Baselines3 buffer loads anywhere."""
     program = """
         import ctypes, os, resource, select, signal, sys, numba, numba.extending, numpy.random
+        import multiprocessing  # The real Windows has the parts that it looks for there.
         del os.register_at_fork, os.O_TMPFILE, select.epoll, signal.SIGURG
         ctypes.CDLL = None  # Windows has no C library to look up.
         sys.platform, sys.modules["resource"] = sys.argv[1], None

@@ -117,10 +117,10 @@ def test_windows_are_those_of_sample_sequences_however_many_envs_share_the_room(
             taken += [reader.take(4) for _ in range(reader.available() // 4)]
 
     drawn = large.sample_sequences(240, 6, burn_in=2, cross_episodes=True, replace=False)
-    drawn = drawn[np.argsort(drawn.ids[:, 2])]
+    drawn = drawn.take(np.argsort(drawn.ids[:, 2]))
     assert len(taken) == 10
     for batch in taken:
-        expected = drawn[batch.ids[:, 2]]
+        expected = drawn.take(batch.ids[:, 2])
         np.testing.assert_equal(batch.to_dict(), expected.to_dict())
 
 

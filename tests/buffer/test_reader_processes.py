@@ -170,3 +170,21 @@ def test_rows_stay_whole_and_in_order_beside_clear_and_a_writer_that_overtakes(
                 wait_until(reader.available)
                 buffer.clear()
         assert reader.missed > 0
+
+
+def test_a_row_that_is_committed_while_export_looks_for_one_is_exported(make_buffer, monkeypatch):
+    near, far = (make_buffer(1, {"x": sr.Field((), int)}) for _ in range(2))
+    peek = walk.Walk.peek
+
+    def commit_after_so_many_looks(self, *arguments):
+        found = peek(self, *arguments)
+        if next(looks) == 0:
+            stopped.commit(x)
+        return found
+
+    with near.reader() as reader:
+        monkeypatch.setattr(walk.Walk, "peek", commit_after_so_many_looks)
+        for x in range(6):
+            looks, stopped = itertools.count(-x), StoppedWriter(near)
+
+            assert far.ingest(reader.export(timeout=PATIENCE)) == 1 and far.latest()["x"] == x

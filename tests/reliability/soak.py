@@ -6,17 +6,18 @@ import os
 import sys
 import tempfile
 import time
-import warnings
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from support.insides import Insides
 from support.processes import Child, shared_array, wait_until
-from support.self_checking import GAMMA, check, fields, notes, rows, tape
+from support.self_checking import GAMMA, check, fields, notes, period, rows, tape
 
 import shmreplay as sr
 from shmreplay import kernels
+from shmreplay.kernels.layout import FLOOR
+from shmreplay.store import holds
 
 WRITERS, LEARNERS, ENVS = 8, 2, 8
 NEVER_KILLED = (0, WRITERS)  # One of each kind lives throughout, so that a leak would show.
@@ -25,13 +26,14 @@ STACK = (4, 64)
 KILLS_PER_SECOND = 5  # And as many pauses.
 PAUSE_SECONDS = 0.001, 2.0  # From a moment to several laps.
 ROUNDS_PER_CHORE = 25
-SECONDS_PER_SAVE = 3.0
+SECONDS_PER_SAVE = 3.0  # And for a spell of reading every row.
+TAKES_PER_SPELL = 40
 MEMORY_LEEWAY = 32 << 20
 CALLS_TO_MEND = 200  # Each does at least one piece of a repair.
 LEAST_P_VALUE = 1e-6
 
 # What each worker's place on the board holds. Only that worker adds to its counts.
-COUNTS = ("rows checked", "rows changed", "saves", "saves overtaken")
+COUNTS = ("rows checked", "rows changed", "saves", "saves overtaken", "rows read in order")
 PLACE = np.dtype([("beat", "f8"), ("sprint", "i8"), ("quit", "i8"), *((x, "i8") for x in COUNTS)])
 
 
@@ -74,7 +76,41 @@ def learn(buffer, place, path, rng):
         place["beat"] = time.monotonic()
         if time.monotonic() > next_save:
             save(buffer, place, path, hold=bool(rng.integers(2)))
+            read_in_order(buffer, place, rng)
             next_save = time.monotonic() + SECONDS_PER_SAVE
+
+
+def read_in_order(buffer, place, rng):
+    """Rows, windows or pieces. A stream has no gap or repeat unless rows were cleared or missed."""
+    length, by_pieces = ((None, False), (8, False), (None, True))[rng.integers(3)]
+    control, hold, next_steps = Insides(buffer).control, bool(rng.integers(3)), {}
+    first_floor = control[FLOOR]
+    with (
+        sr.ReplayBuffer(2048, buffer.fields) as copy,
+        buffer.reader(length, hold=hold) as reader,
+    ):
+        losses = first_floor, 0
+        for _ in range(TAKES_PER_SPELL):
+            place["beat"] = time.monotonic()
+            if by_pieces:
+                piece = reader.export(2048, timeout=0.05)
+                batch = piece and copy.latest(copy.ingest(piece))
+            else:
+                batch = None
+                with contextlib.suppress(TimeoutError):
+                    batch = reader.take(2048 // (length or 1), timeout=0.05)
+            if batch is None:
+                continue
+            flat = {name: x.reshape(-1, *x.shape[batch.ids.ndim :]) for name, x in batch.items()}
+            place["rows read in order"] += check(sr.Batch(flat, batch.ids.ravel(), None, None))
+            before, losses = losses, (control[FLOOR], reader.missed)
+            if losses != before:
+                next_steps.clear()
+                continue
+            for stream, step in zip(flat["stream"].tolist(), flat["step"].tolist(), strict=True):
+                assert next_steps.get(stream, step) == step, f"stream {stream} skips to {step}"
+                next_steps[stream] = (step + 1) % period(stream)
+        assert not (hold and reader.missed and control[FLOOR] == first_floor), "held rows were lost"
 
 
 def check_later(batch):
@@ -85,12 +121,11 @@ def check_later(batch):
 
 
 def save(buffer, place, path, hold=False):
-    warnings.filterwarnings("ignore", "writers overtook the save")
     try:
         buffer.save(path, hold=hold)
         place["saves"] += 1
     except sr.ReplayError as error:
-        if "before it could be saved" not in str(error):
+        if "before they could be saved" not in str(error):
             raise
         place["saves overtaken"] += 1
 
@@ -171,7 +206,13 @@ class Soak:
         # Sprinters stay inside the buffer's kernels. Other learners may be in the middle of a save.
         place["sprint"] = number < WRITERS or self.rng.random() < 0.5
         since = time.monotonic() - (0 if place["sprint"] else 1)
-        wait_until(lambda: place["beat"] > since or not worker.is_running(), f"worker {number}")
+
+        def has_gone_on():
+            if holds.blocking(self.insides.store) is not None:  # A hold outlasts any pause.
+                self.resume_those_due()
+            return place["beat"] > since or not worker.is_running()
+
+        wait_until(has_gone_on, f"worker {number}")
         time.sleep(self.rng.uniform(0, 0.002))
         worker.pause()
         place["sprint"] = 0
@@ -232,6 +273,7 @@ class Soak:
         p_value = self.figures["p-value of 200,000 draws"] = insides.distribution_p_value(200_000)
         assert p_value > LEAST_P_VALUE, f"the draws do not follow the priorities: p = {p_value}"
         save(buffer, self.board[0], self.checkpoint)
+        read_in_order(buffer, self.board[0], self.rng)
         self.check_checkpoint()
 
         episodes = rows(0, np.arange(900), STACK)
@@ -253,9 +295,8 @@ class Soak:
 def soak(seconds, seed, plain=False):
     """Return the figures of a run, or raise `AssertionError` at the first broken promise."""
     kernels.warm_up()
-    declared = fields(
-        *STACK, spare=0, compress=not plain, mutable=not plain
-    )  # So plain ones overflow.
+    # Without spare room, plain frames overflow.
+    declared = fields(*STACK, spare=0, compress=not plain, mutable=not plain)
     with (
         tempfile.TemporaryDirectory() as folder,
         sr.ReplayBuffer(CAPACITY, declared, priority=sr.Proportional(), seed=seed) as buffer,

@@ -126,4 +126,5 @@ def test_a_short_soak_keeps_every_promise(plain):
     assert figures["kills inside a kernel"] + figures["pauses inside a kernel"] > 0
     for counted in ("rows checked", "look-ups of acknowledged rows", "clears", "saves"):
         assert figures[counted] > 0
+    assert figures["rows read in order"] > 0
     assert plain or figures["rows changed"] > 0

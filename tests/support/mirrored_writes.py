@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import shmreplay as sr
-from support.model import Model, flagged, flatten
+from support.model import Model, continues, flagged, flatten
 
 ENVS = 3
 FRAME = (2, 3)
@@ -137,6 +137,7 @@ class Pair:
             if stream not in self.envs:
                 self.envs[stream] = Env(self.layout, self.random)
         rows = [self.envs[stream].step() for stream in streams]
+        self.end_after_old_frames(streams, rows)
         priority = None
         if self.priority and given != "none":
             priority = self.random.integers(0, 12, len(rows) if given == "each" else ()) / 4
@@ -153,6 +154,19 @@ class Pair:
             self.model.add(stream, int(row_id), flatten(row), float(value))
             if stream[0] == "next_step" and flagged(flatten(row)):
                 self.resetting.add(stream)
+
+    def end_after_old_frames(self, streams, rows):
+        """A reset without a flag needs `end_episode` once the env's last plain frames are gone."""
+        model, is_plain = self.model, self.layout.stack and not self.layout.compress
+        for stream in dict.fromkeys(streams) if is_plain else ():
+            before, row = model.newest.get(stream), flatten(rows[streams.index(stream)])
+            is_old = before and before.id <= model.issued[-1] + len(rows) - model.capacity
+            if is_old and not before.ends and not continues(before.values, row):
+                model.end_episode(stream)
+                if stream == "own":
+                    self.buffer.end_episode()
+                else:
+                    self.writers[stream[0]].end_episode([stream[1]])
 
     def add(self, given):
         self.write(lambda rows, p: self.buffer.add(**rows[0], priority=p), ["own"], given)

@@ -66,17 +66,26 @@ class Model:
         self.rows = {i: kept for i, kept in self.rows.items() if i > row.id - self.capacity}
 
     def end_episode(self, stream):
-        row = self.newest.get(stream)
+        self.end_with(self.newest.get(stream))
+
+    def end_with(self, row):
         if row and not row.ends:
             row.ends = True
             self.counters["episodes"] += 1
 
-    def merge(self, rows, ids):
-        copies = {}
+    def merge(self, rows, ids, copies):
+        """`copies` has the copy of each stream's last row so far, by its original."""
         for row, row_id in zip(rows, ids, strict=True):
+            before = copies.pop(row.before, None)
+            if before and row.first:
+                self.end_with(before)
             copies[row] = Row(row_id, dict(row.values), row.priority, row.first, row.ends)
-            copies[row].follow(copies.get(row.before))
+            copies[row].follow(before)
             self.store(copies[row])
+
+    def end_copies(self, copies):
+        while copies:
+            self.end_with(copies.popitem()[1])
 
     def holds(self, row):
         return row is not None and row.id in self.rows
