@@ -1,9 +1,14 @@
 """The hardware and versions that a run's figures belong to."""
 
+import math
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 NOT_INSTALLED = "not installed"
 PACKAGES = (
@@ -23,7 +28,27 @@ PACKAGES = (
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """Those that this process may use. A container often sees many more than its quota."""
+    return min([len(os.sched_getaffinity(0)), *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """In cores, of this process's cgroup and of each ancestor."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, names = CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, names = CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # Not visible, or "max".
+                text = " ".join((root / group / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def hardware() -> str:

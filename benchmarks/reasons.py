@@ -11,6 +11,9 @@ REASONS = {
     "small, prioritized sample and update 32:": (
         "Much of so small a draw is Python, which calls the kernels and makes the fields' views."
     ),
+    r"small, \d+ rows as tensors": (
+        "Torch makes a new tensor for each field and for the weights, whatever their size."
+    ),
     r"small, .* windows .*, at rest": (
         "TorchRL then has its episode boundaries cached, and its episodes lie side by side. In "
         "shmreplay they alternate with those of 15 other envs, so each row is a cache miss."

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shmreplay as sr
-from benchmarks import archive, reasons, report, sizes, tapes, timing
+from benchmarks import archive, machine, reasons, report, sizes, tapes, timing
 from benchmarks.__main__ import measure, parse
 from benchmarks.libraries import settings
 from benchmarks.libraries.contender import touch
@@ -21,7 +21,7 @@ from benchmarks.libraries.ours import fields_of
 from benchmarks.libraries.settings import CPPRB, CPPRB_MP, DRAW, OURS, PEERS, SB3
 from benchmarks.results import Conditions, Figure, Results, Target, Visit
 from benchmarks.run import FASTEST_PEER, Run
-from benchmarks.sections import queues, startup, tensors
+from benchmarks.sections import queues, startup, tensors, writers
 
 ROOT = Path(__file__).parents[1]
 
@@ -298,6 +298,33 @@ def test_writer_and_learner_meet_cpprb_with_and_without_a_local_buffer():
 
     peers = [figure.setting for figure in results.figures if figure.library == CPPRB_MP]
     assert peers == ["", "local buffer"] * 2
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/pod/box", {"pod/box/cpu.max": "max 100", "pod/cpu.max": "250 100"}, 3),
+        ("0::/", {"cpu.max": "max 100"}, 64),
+        ("2:cpu,cpuacct:/box", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
+    ],
+)
+def test_cores_are_kept_to_the_quota(monkeypatch, tmp_path, own, files, cores):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+
+    assert machine.cores() == cores
+
+
+def test_writers_go_up_to_the_cores_but_not_beyond_the_memory():
+    assert writers.counts_for(2, float("inf")) == [1, 2, 4, 8]
+    assert writers.counts_for(24, 2**40) == [1, 2, 4, 8, 16, 24]
+    assert writers.counts_for(24, 6 * writers.WRITER_BYTES) == [1, 2, 4, 6]
+    assert writers.counts_for(24, 0) == [1, 2]
 
 
 def test_preparing_the_cold_start_cannot_fill_its_numba_cache(monkeypatch, tmp_path):

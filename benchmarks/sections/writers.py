@@ -1,4 +1,4 @@
-"""Total rows per second from 1, 2, 4 and 8 writer processes, and more up to one for each core."""
+"""Total rows per second from 1, 2, 4 and 8 writers, and up to one a core, as memory allows."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -11,13 +11,20 @@ from benchmarks.libraries.settings import OURS
 from benchmarks.results import Target, ratio
 from benchmarks.run import Run, Turns
 from benchmarks.workers import call_rates, workers
+from shmreplay.memory.room import free_memory
 
 COLLAPSE = 0.5  # Of one writer's throughput.
+WRITER_BYTES = 300 << 20  # A process with NumPy and Numba.
+
+
+def counts_for(cores: int, free_bytes: float) -> list[int]:
+    most = max(2, int(min(max(8, cores), free_bytes / WRITER_BYTES)))
+    return sorted({min(cores, most), *(2**power for power in range(most.bit_length()))})
 
 
 def measure(run: Run) -> None:
     cores = machine.cores()
-    counts = sorted({cores, *(2**power for power in range(max(8, cores).bit_length()))})
+    counts = counts_for(cores, free_memory())
     tape = tapes.small(run.sizes.small_steps)
 
     def rows_per_second(writers: Sequence[Connection]) -> float:
