@@ -58,8 +58,8 @@ def from_d4rl(
 
     It needs `observations`, `actions` and an array that ends episodes. An episode is terminated at
     `terminals` and truncated at `timeouts`. Other usual names are read too, in any letter case and
-    also under `infos`, such as `obs`, `dones`, `truncations`, `episode_starts` and `masks`. Without
-    `rewards` the buffer has no reward, and `terminals` only truncates.
+    also under `infos`, such as `obs`, `dones`, `truncations`, `episode_starts`, `masks` and
+    `episode_lengths`. Without `rewards` the buffer has no reward, and `terminals` only truncates.
 
     Without `next_observations`, `next_obs` is the following row's observation, which an episode's
     last row lacks. If terminated, that row is kept with its own `obs`. Otherwise it is dropped and

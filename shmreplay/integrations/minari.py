@@ -116,6 +116,7 @@ def to_minari(
     """Write the finished episodes as a new local Minari dataset, one at a time.
 
     Writers may go on meanwhile. They wait before they overwrite a row that is still to be written.
+    Actions that are stored scaled, for SAC or TD3, are written within the action space's bounds.
 
     Args:
         buffer: It needs `obs`, `action`, `reward` and `next_obs`. Other fields go in `infos`.

@@ -14,7 +14,6 @@ DATA = flat_data()
 WITH_NEXT = DATA | {"next_observations": DATA["observations"] + [1, 1, -1]}
 WITH_NEXT["next_observations"] = WITH_NEXT["next_observations"].astype(np.float32)
 ENDS = DATA["terminals"] | DATA["timeouts"]
-STOPS = np.union1d(np.flatnonzero(ENDS) + 1, [12])
 
 
 @pytest.fixture(autouse=True, params=[1, 300, 10**6], ids=["rows", "pieces", "whole"])
@@ -62,8 +61,6 @@ def test_synonyms_are_read_in_any_case_and_under_infos(tmp_path, names, write):
         {"terminals": None, "dones": ENDS},
         {"timeouts": None, "episode_starts": np.append(True, ENDS[:-1])},
         {"timeouts": None, "episode_id": np.cumsum(ENDS) - ENDS},
-        {"timeouts": None, "traj_lengths": np.diff(STOPS, prepend=0)},
-        {"timeouts": None, "episode_ends": STOPS},
         {"episode_lengths": [2, 3], "timesteps": np.zeros(12)},
         {"timeouts": None, "terminals": ENDS, "masks": 1.0 - DATA["terminals"]},
         {"terminals": None, "not_done": ~DATA["terminals"]},
@@ -78,9 +75,13 @@ def test_each_way_to_mark_ends_gives_the_same_episodes(data, changes):
         assert_holds(buffer, naive_episodes(data)[0])
 
 
-def test_a_step_counter_shows_time_outs_where_nothing_else_does():
-    with from_d4rl(six_rows(terminals=np.zeros(6), timesteps=[0, 1, 2, 0, 1, 2])) as buffer:
-        assert steps_of(buffer) == "0>1 1>2t 3>4 4>5t"
+@pytest.mark.parametrize(
+    "arrays",
+    [{"timesteps": [0, 1, 2, 3, 0, 1]}, {"traj_lengths": [4, 2]}, {"episode_ends": [4, 6]}],
+)
+def test_step_counters_lengths_and_stops_show_time_outs(arrays):
+    with from_d4rl(six_rows(terminals=[0, 0, 0, 0, 0, 1], **arrays)) as buffer:
+        assert steps_of(buffer) == "0>1 1>2 2>3t 4>5 5>5T"
 
 
 def test_masks_set_the_discount_and_terminals_only_end_a_trajectory():

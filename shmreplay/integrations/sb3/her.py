@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -200,7 +201,8 @@ class SharedHerReplayBuffer(SharedReplayBuffer, _her.HerReplayBuffer):
         return attributes | {"env": None}, checkpoint
 
 
-class _Reward(NamedTuple):
+@dataclass(frozen=True)
+class _Reward:
     """The rewards for new goals. Equal ones let a draw reuse its plan, as closures would not."""
 
     env: Any

@@ -145,7 +145,6 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         self._prepare_draws()
 
     def _prepare_draws(self) -> None:
-        self._keys = tuple(name for name in self._fields if name != "truncated")
         self._action_dtype = np.dtype(self._maybe_cast_dtype(self.action_space.dtype))
         shapes = self.obs_shape if isinstance(self.obs_shape, dict) else {"": self.obs_shape}
         self._has_empty_space = not self.action_dim or any(0 in x for x in shapes.values())
@@ -313,20 +312,16 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def _draw(self, batch_size: int, env: Any) -> Drawn:
         seed, n_steps = seed_for_a_draw(), self.n_steps
-        keys = self._keys if self.handle_timeout_termination else None
         if n_steps == 1:
-            batch = self.buffer.sample(batch_size, keys=keys, seed=seed)
+            batch = self.buffer.sample(batch_size, seed=seed)
             rows = batch._fields  # A plain dict, whose items cost no Python call.
             rewards = rows["reward"]
             return rows, rewards if env is None else self._normalize_reward(rewards, env), None
         if env is None or not env.norm_reward:
-            gamma = self.gamma
-            batch = self.buffer.sample(
-                batch_size, n_step=n_steps, gamma=gamma, keys=keys, seed=seed
-            )
+            batch = self.buffer.sample(batch_size, n_step=n_steps, gamma=self.gamma, seed=seed)
             return batch._fields, batch["reward"], batch.steps
         # VecNormalize clips each reward, so normalising their sum would give another return.
-        windows: Any = self.buffer.sample_sequences(batch_size, n_steps, keys=keys, seed=seed)
+        windows: Any = self.buffer.sample_sequences(batch_size, n_steps, seed=seed)
         rewards = self._normalize_reward(windows["reward"], env) * windows.mask
         steps = windows.mask.sum(axis=1)
         first, last = np.s_[:, 0], (np.arange(batch_size), steps - 1)
