@@ -35,10 +35,14 @@ TERMINATIONS = spellings(
 )
 TRUNCATIONS = spellings(
     "truncated truncateds truncation truncations truncate trunc truncs is_truncated timeout "
-    "timeouts is_timeout timed_out TimeLimit.truncated next_truncated"
+    "timeouts is_timeout timed_out TimeLimit.truncated next_truncated time_limit time_limits "
+    "time_limit_reached"
 )
 DONES = spellings("done dones is_done done_flag done_flags dones_float next_done next_dones")
-LASTS = spellings("is_last episode_end episode_ends end_of_episode episode_done episode_terminals")
+LASTS = spellings(
+    "is_last episode_end episode_ends end_of_episode episode_done episode_terminals episode_over "
+    "ep_end ep_done"
+)
 STARTS = spellings("is_first is_init episode_start episode_starts")
 NOT_DONES = spellings(
     "not_done not_dones not_done_no_max nonterminal nonterminals not_terminal not_terminated"

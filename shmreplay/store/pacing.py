@@ -16,6 +16,7 @@ import numpy as np
 from shmreplay.errors import ReplayError
 from shmreplay.kernels.layout import ADDED, LAST_ACTIVE, ROWS_IN, SAMPLED, WRITE_UNTIL
 from shmreplay.settings import RateLimit
+from shmreplay.store import holds
 from shmreplay.store.store import Store
 from shmreplay.support import activity, waiting
 from shmreplay.support.forks import register_at_fork
@@ -201,6 +202,11 @@ def _check_writers(store: Store, quiet: _Quiet, call: str) -> None:
     seconds = quiet.seconds()
     if seconds < min(_ABANDONED_SECONDS, _LONELY_SECONDS):
         return
+    if holds.own_reader_stops_writers(store):
+        raise _NoWritersError(
+            f"{call} would never end: the writers wait until another reader of this same thread "
+            "takes its rows. Take those first, close it, or pass hold=False to reader()."
+        )
     if _is_abandoned(store):
         raise _NoWritersError(
             f"{call} would never end: the buffer has {store.size():,} rows, all collectors have "

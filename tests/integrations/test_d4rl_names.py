@@ -58,6 +58,7 @@ def test_synonyms_are_read_in_any_case_and_under_infos(tmp_path, names, write):
     "changes",
     [
         {"timeouts": None, "dones": ENDS},
+        {"timeouts": None, "time_limit": DATA["timeouts"]},
         {"terminals": None, "dones": ENDS},
         {"timeouts": None, "episode_starts": np.append(True, ENDS[:-1])},
         {"timeouts": None, "episode_id": np.cumsum(ENDS) - ENDS},

@@ -97,6 +97,8 @@ def test_each_call_that_misses_a_flag_names_the_rename(make_buffer, role, name, 
     [
         ({"terminated": UNSET, "timeouts": ENDS}, "'timeouts' to 'truncated'"),
         ({"terminated": UNSET, "dones": ENDS}, "'dones' to 'truncated'"),
+        ({"terminated": UNSET, "time_limit": ENDS}, "'time_limit' to 'truncated'"),
+        ({"terminated": UNSET, "episode_over": ENDS}, "'episode_over' to 'truncated'"),
         ({"terminated": UNSET, "timeouts": 255 * ENDS}, "'timeouts' to 'truncated'"),
         ({"truncated": UNSET, "terminals": [np.nan, 0, 1] * 2}, "'terminals' to 'terminated'"),
         ({"done": UNSET, "time_outs": ENDS}, "'time_outs' to 'truncated'"),
