@@ -57,13 +57,13 @@ def test_the_return_of_the_readmes_program_rises(tmp_path):
 
 def test_a_warning_in_a_collector_fails_its_page(tmp_path):
     code = """
+import warnings
 import shmreplay as sr
-outside_the_guard = sr.ReplayBuffer(1, {"x": sr.Field()})
 if __name__ == "__main__":
-    with sr.Collectors(lambda collector: None, 1) as collectors:
+    with sr.Collectors(lambda collector: warnings.warn("amiss"), 1) as collectors:
         collectors.join()
 """
-    with pytest.raises(AssertionError, match="RuntimeWarning: this collector made its own"):
+    with pytest.raises(AssertionError, match="UserWarning: amiss"):
         output_of(code, tmp_path)
 
 

@@ -210,7 +210,7 @@ class Collectors:
 
         interrupter.open()
         self._cleanup.enter_context(waiting.alarm(interrupter.raise_in_wait))
-        self._cleanup.callback(activity.runs.discard, run)
+        self._cleanup.callback(run.leave)
         activity.runs.add(run)
         # This also runs at interpreter exit, which would otherwise wait for the collectors.
         self._cleanup.callback(Finalize(None, supervisor.stop, exitpriority=0))

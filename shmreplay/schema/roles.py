@@ -47,6 +47,7 @@ STARTS = spellings("is_first is_init episode_start episode_starts")
 NOT_DONES = spellings(
     "not_done not_dones not_done_no_max nonterminal nonterminals not_terminal not_terminated"
 )
+_NOT_TRUNCATIONS = spellings("bad_mask bad_masks not_truncated not_timeout")
 # These often mean something else, so only their values can show that they were meant as flags.
 _MAYBE_TERMINATIONS = spellings("d dw dead")
 _MAYBE_ENDS = spellings("end ends last")
@@ -109,8 +110,9 @@ def _as_flag(name: str, fields: Mapping[str, Any]) -> Lookalike | None:
             ends = plain not in _MAYBE_DISCOUNTS
             flag = Lookalike(name, "terminated", ends, True, sure, inverted)
     if not flag and "truncated" not in fields:
-        if plain in TRUNCATIONS:  # `done` may be set at time-outs too, which the values show.
-            flag = Lookalike(name, "truncated", True, "done" in fields, "done" not in fields)
+        if plain in TRUNCATIONS | _NOT_TRUNCATIONS:
+            done = "done" in fields  # It may be set at time-outs too, which the values show.
+            flag = Lookalike(name, "truncated", True, done, not done, plain in _NOT_TRUNCATIONS)
         elif plain in LASTS | _MAYBE_ENDS | DONES:
             sure = plain not in _MAYBE_ENDS and "done" not in fields
             flag = Lookalike(name, "truncated", ends=True, sure=sure)

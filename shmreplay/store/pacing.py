@@ -223,10 +223,12 @@ def _check_writers(store: Store, quiet: _Quiet, call: str) -> None:
 def _is_abandoned(store: Store) -> bool:
     """Whether this process's collectors have used the buffer and ended, and nobody else writes."""
     runs, seats = list(activity.runs), store.seats
+    if not runs and threading.current_thread() is threading.main_thread():
+        runs = activity.last_left  # Another thread may be waiting for the next block.
     if not runs or not all(run.has_ended for run in runs):
         return False
-    used = np.flatnonzero(seats.table[:, LAST_ACTIVE] >= min(run.began for run in runs))
-    if not set(used.tolist()) - {seats.own}:
+    others = np.delete(seats.table[:, LAST_ACTIVE], [] if seats.own is None else seats.own)
+    if not min(run.began for run in runs) <= others.max() <= max(run.left for run in runs):
         return False
     if any(occupant.seat != seats.own for occupant in seats.occupants()):
         return False

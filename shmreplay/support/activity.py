@@ -1,6 +1,7 @@
 """What buffers and `Collectors` know of each other, although the buffers lie in a lower layer."""
 
 import sys
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,15 +20,23 @@ is_loading_target = False  # In a spawned collector.
 
 @dataclass(eq=False)
 class Run:
-    """One open `with Collectors(...)` block."""
+    """One `with Collectors(...)` block."""
 
     began: int  # As `time.monotonic_ns` counts.
     has_ended: bool = False  # No collector is left, or will be restarted.
     had_sigterm: bool = False  # This process has, since the block began.
+    left: int = sys.maxsize  # When the block was.
+
+    def leave(self) -> None:
+        self.has_ended, self.left = True, time.monotonic_ns()
+        last_left[:] = [self]
+        runs.discard(self)
 
 
-runs: set[Run] = set()
+runs: set[Run] = set()  # The open ones.
+last_left: list[Run] = []  # At most one.
 register_at_fork(after_in_child=runs.clear)
+register_at_fork(after_in_child=last_left.clear)
 
 
 def share(memory: np.ndarray) -> None:

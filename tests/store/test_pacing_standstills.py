@@ -47,6 +47,19 @@ def test_a_wait_for_collectors_that_have_returned_raises(buffer, read):
     assert isinstance(caught.value, TimeoutError)
 
 
+@pytest.mark.parametrize("read", ["wait", "draw"])
+def test_a_wait_after_their_block_raises_too_until_another_writer_shows(buffer, read):
+    with forked(jobs.add_rows, 2, args=(buffer, 5)) as collectors:
+        collectors.join(PATIENCE)
+
+    with pytest.raises(sr.ReplayError, match="10 rows, all collectors have ended"):
+        READS[read](buffer)
+    with sr.ReplayBuffer.attach(buffer.name) as comes_and_goes:
+        comes_and_goes.add(x=0)
+    with pytest.raises(TimeoutError, match=r"after 0\.15 s"):
+        buffer.wait(50, 0.15)
+
+
 @pytest.mark.parametrize("writer", ["another handle", "a thread", "not yet there"])
 def test_a_wait_goes_on_while_somebody_else_may_write(buffer, make_buffer, writer):
     filled = make_buffer(8, NUMBER) if writer == "not yet there" else buffer
