@@ -5,7 +5,6 @@ import contextlib
 import os
 import pickle
 import random
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -74,7 +73,7 @@ def assert_usable(buffer):
     if unpaced and len(ids):
         with contextlib.suppress(sr.EmptyError):
             assert np.isin(buffer.sample_sequences(4, 6, burn_in=6).ids, [-1, *ids]).all()
-            assert np.isin(buffer.sample_sequences(4, None, by="episode").ids, [-1, *ids]).all()
+            assert np.isin(buffer.sample_sequences(4, 24, by="episode").ids, [-1, *ids]).all()
         assert len(buffer.extend(rows)) == len(ids)
 
 
@@ -83,10 +82,8 @@ def fuzz(cases, mutate, open_bytes, check):
     for seed in range(cases):
         data = mutate(random.Random(seed))
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)
-                with open_bytes(data) as buffer:
-                    check(buffer)
+            with open_bytes(data) as buffer:
+                check(buffer)
             outcomes["opened"] += 1
         except sr.FormatError:
             outcomes["refused"] += 1
@@ -129,16 +126,18 @@ def test_changed_ids_links_and_frame_ids_are_refused_or_give_a_sound_buffer(load
     assert outcomes["refused"] > 500
 
 
-@pytest.mark.parametrize("part", ["manifest", "rows", "segments"])
-def test_a_changed_checkpoint_with_compressed_frames_is_refused_or_sound(load, part):
-    members = mutations.members_of((FIXTURES / "checkpoint-v2.npz").read_bytes())
+@pytest.mark.parametrize(
+    ("part", "version"), [("manifest", 2), ("rows", 2), ("segments", 2), ("rows", 3)]
+)
+def test_a_changed_checkpoint_with_compressed_frames_is_refused_or_sound(load, part, version):
+    members = mutations.members_of((FIXTURES / f"checkpoint-v{version}.npz").read_bytes())
     mutate = {
         "manifest": mutations.in_manifest,
         "rows": mutations.in_records,
         "segments": mutations.in_segments,
     }[part]
 
-    outcomes = fuzz(400, lambda rng: mutate(rng, members, version=2), load, assert_usable)
+    outcomes = fuzz(400, lambda rng: mutate(rng, members, version), load, assert_usable)
 
     assert outcomes["refused"] > 40 and outcomes["opened"] > 10
 
@@ -164,8 +163,8 @@ def test_changed_settings_in_a_header_are_refused_or_give_a_sound_buffer(attach)
 
 
 def test_newer_checkpoint_is_refused_with_both_versions(load):
-    with pytest.raises(sr.FormatError, match=r"version 3 .* up to 2\. Upgrade"):
-        load(mutations.packed(MEMBERS, version=3))
+    with pytest.raises(sr.FormatError, match=r"version 4 .* up to 3\. Upgrade"):
+        load(mutations.packed(MEMBERS, version=4))
 
 
 def test_pickled_or_compressed_members_are_refused(load):

@@ -67,10 +67,9 @@ def test_compressed_frames_stay_packed_and_load_into_any_capacity(
     assert np.array_equal(kept["obs"], buffer.get(kept.ids)["obs"])
 
 
-@pytest.mark.filterwarnings("ignore:long episodes")
 def test_finished_episodes_come_back_and_open_ones_stay_open(played, path):
     def episodes(buffer):
-        ids = buffer.sample_sequences(500, None, by="episode").ids
+        ids = buffer.sample_sequences(500, buffer.capacity, by="episode").ids
         return {tuple(row[row >= 0]) for row in ids}
 
     loaded = reloaded(played, path)

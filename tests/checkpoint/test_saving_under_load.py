@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import shmreplay as sr
-from shmreplay.checkpoint import contents, saving
+from shmreplay.checkpoint import saving
 
 FORK = multiprocessing.get_context("fork")
 FIELDS = {
@@ -47,8 +47,7 @@ def assert_whole(buffer):
 def full(make_buffer, monkeypatch):
     """100 rows, which are saved 10 at a time."""
     buffer = make_buffer(100, FIELDS, priority=sr.Proportional())
-    row_bytes = contents.row_dtype(buffer._settings.schema).itemsize
-    monkeypatch.setattr(contents, "MEMBER_BYTES", 10 * row_bytes)
+    monkeypatch.setattr("shmreplay.store.scan.PIECE_ROWS", 10)
     add_steps(buffer, 0, 100)
     return buffer
 

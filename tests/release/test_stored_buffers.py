@@ -88,7 +88,8 @@ def test_an_old_block_whose_segments_are_too_small_for_its_plain_frames_says_so(
             with pytest.raises(sr.ReplayError, match="extend_from"):
                 old.extend(obs=obs, x=np.zeros(200))
 
-            assert new.extend_from(old) == len(old) == len(old.ids()) == (400 + 192) // 2
+            new.extend_from(old)
+            assert len(new) == len(old) == len(old.ids()) == (400 + 192) // 2
         store.close()
         assert np.array_equal(new.latest()["obs"][:200], obs)
 

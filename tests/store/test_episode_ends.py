@@ -1,7 +1,5 @@
 """Where episodes end, and what n-step windows and sequences make of that."""
 
-import warnings
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -152,16 +150,14 @@ def test_a_nan_observation_is_no_break(make_buffer):
     [lambda b: b.sample(4, n_step=2, gamma=1), lambda b: b.sample_sequences(4, 2)],
     ids=["n-step", "sequences"],
 )
-def test_mostly_breaks_warn_once_when_links_are_used(make_buffer, read):
+def test_mostly_breaks_are_refused_when_links_are_used(make_buffer, read):
     buffer = make_buffer(256, STEP)
     buffer.extend(step(10 * np.arange(200)))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        buffer.sample(4, gamma=1)
-        assert not caught
-        read(buffer)
-        read(buffer)
-    assert ["next_obs" in str(warning.message) for warning in caught] == [True]
+    buffer.sample(4, gamma=1)
+
+    for _ in range(2):
+        with pytest.raises(sr.SchemaError, match="next_obs"):
+            read(buffer)
 
 
 def test_the_episode_of_a_closed_handle_stays_unfinished(make_buffer):
