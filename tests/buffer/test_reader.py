@@ -14,7 +14,7 @@ from support.processes import Child
 from support.self_checking import check, fields, rows
 
 import shmreplay as sr
-from shmreplay.store import holds
+from shmreplay.store import holds, pacing
 
 STEP = {"env": sr.Field((), int), "step": sr.Field((), int), "done": sr.Field((), bool)}
 X = {"x": sr.Field((), int)}
@@ -151,6 +151,24 @@ def test_a_write_that_would_wait_for_its_own_thread_raises_and_loses_nothing(
 
         assert len(buffer) == 4 and reader.take(1)["x"] == 0 and buffer.add(x=4) == 4
     buffer.extend(x=range(9))
+
+
+@pytest.mark.parametrize("paced", [False, True], ids=["another_reader", "paced_draw"])
+def test_a_wait_for_rows_that_its_own_thread_holds_back_raises(make_buffer, monkeypatch, paced):
+    monkeypatch.setattr(holds, "HANDOVER_SECONDS", 0.01)
+    monkeypatch.setattr(pacing, "_ABANDONED_SECONDS", 0.05)
+    buffer = make_buffer(4, X, rate_limit=sr.RateLimit(1, slack=0, timeout=60) if paced else None)
+    with (
+        buffer.reader() as idle,
+        buffer.reader() as busy,
+        Child(lambda: [buffer.add(x=x) for x in range(9)]),
+    ):
+        with pytest.raises(sr.ReplayError, match="same thread"):
+            for _ in range(9):
+                buffer.sample(1) if paced else busy.take(1, timeout=60)
+
+        busy.close()
+        assert [idle.take(1, timeout=60)["x"][0] for _ in range(9)] == list(range(9))
 
 
 def test_a_reader_that_is_handed_to_another_thread_makes_its_maker_wait(make_buffer):

@@ -212,7 +212,6 @@ def test_bad_env_ids_store_nothing(make_buffer, env_ids):
 
 
 @pytest.mark.parametrize("by", ["step", "episode"])
-@pytest.mark.filterwarnings("ignore:long episodes")
 def test_windows_never_mix_episodes_or_envs(make_buffer, by):
     buffer = make_buffer(23, STEP, priority=EXACT)
     lengths = np.array([2, 3, 5])

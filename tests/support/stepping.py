@@ -34,7 +34,9 @@ def _kernel_entries():
     entry_of = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.py_object)(
         ("PyCFunction_GetFunction", ctypes.pythonapi)
     )
-    return {entry_of(each.run) for each in kernels.everything() if isinstance(each, Kernel)}
+    # In the tests `run` is Numba's dispatcher, which calls the same code.
+    every = (each for each in kernels.everything() if isinstance(each, Kernel))
+    return {entry_of(each.run.get_overload(each.arguments)) for each in every}
 
 
 class Stepped(Child):
