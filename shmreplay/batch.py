@@ -25,6 +25,7 @@ ATTRIBUTES = (
     *("future", "offset", "relabelled", "source"),
 )
 _attributes = operator.attrgetter(*ATTRIBUTES)
+_shape = operator.attrgetter("shape")
 
 
 class Odds(NamedTuple):
@@ -54,7 +55,7 @@ class Batch(Mapping[str, Any]):
         source: From a `Mix`, the index of each row's buffer.
     """
 
-    __slots__ = ("_fields", "_odds", "ids", *ATTRIBUTES)
+    __slots__ = ("_fields", "_odds", "_origin", "ids", *ATTRIBUTES)
 
     def __init__(
         self,
@@ -73,6 +74,7 @@ class Batch(Mapping[str, Any]):
     ) -> None:
         self._fields = fields
         self._odds = odds
+        self._origin: Any = None  # Set by `Layout.numpy_batch`.
         self.ids = ids
         self.weights = weights
         self.discount = discount
@@ -113,15 +115,23 @@ class Batch(Mapping[str, Any]):
         Returns:
             A new batch. Its `ids` stay a NumPy array.
         """
-        torch = sys.modules.get("torch") or checks.optional_module("torch", "torch")
-        try:
-            batch = map_arrays(self, torch.from_numpy)
-        except (TypeError, ValueError):  # It has tensors already, or what `replace` was given.
-            batch = map_arrays(self, lambda array: _as_tensor(array, torch, device))
-        else:
-            if device != "cpu" and getattr(device, "type", None) != "cpu":
-                batch = map_arrays(batch, lambda tensor: tensor.to(device))
-        return batch
+        batch = None
+        if self._origin:  # Its slab makes tensors more quickly, unless the user has changed it.
+            slab, views, (pick, shapes) = self._origin
+            is_as_drawn = all(map(operator.is_, _attributes(self), pick([*views, None])))
+            if is_as_drawn and [*map(_shape, views)] == shapes:
+                tensors = slab.tensors()
+                fields = dict(zip(self._fields, tensors))  # noqa: B905
+                batch = Batch(fields, self.ids, self._odds, *pick([*tensors, None]))
+        if batch is None:
+            torch = sys.modules.get("torch") or checks.optional_module("torch", "torch")
+            try:
+                batch = map_arrays(self, torch.from_numpy)
+            except (TypeError, ValueError):  # It has tensors already, or what `replace` was given.
+                return map_arrays(self, lambda array: _as_tensor(array, torch, device))
+        if device == "cpu" or getattr(device, "type", None) == "cpu":
+            return batch
+        return map_arrays(batch, lambda tensor: tensor.to(device))
 
     def replace(self, /, **fields: Any) -> Batch:
         """A batch with some top-level fields set or added.

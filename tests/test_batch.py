@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -96,6 +97,77 @@ def test_to_takes_what_replace_takes(transitions):
     batch = transitions.replace(step=3, flipped=np.arange(ROWS)[::-1]).to("cpu")
 
     assert batch["step"] == 3 and batch["flipped"].tolist() == [5, 4, 3, 2, 1, 0]
+
+
+def edit_in_place(tensor):
+    tensor.unsqueeze_(0).requires_grad_()
+    tensor.data, tensor.note = tensor.data.view(-1, 1), "mine"
+
+
+# What a user may keep of a tensor, and how to read its values from that.
+KEEPSAKES = {
+    "tensor": (lambda x: x, lambda x: x),
+    "view": (lambda x: x[1:], lambda x: x),
+    "detached": (lambda x: x.detach(), lambda x: x),
+    "array": (lambda x: x.numpy(), lambda x: x),
+    "capsule": (lambda x: np.from_dlpack(x), lambda x: x),
+    "storage": (lambda x: x.untyped_storage(), lambda x: x),
+    "moved to shared memory": (lambda x: x.share_memory_(), lambda x: x),
+    "graph": (lambda x: x * torch.ones(8, requires_grad=True), lambda x: x.grad_fn._saved_self),
+    "nothing, after edits": (edit_in_place, lambda x: np.zeros(0)),
+}
+
+
+@pytest.mark.parametrize("by_a_loader", [False, True])
+@pytest.mark.parametrize(("keep", "read"), KEEPSAKES.values(), ids=KEEPSAKES)
+def test_tensors_of_later_batches_share_nothing_with_what_was_kept(
+    make_buffer, keep, read, by_a_loader
+):
+    buffer = make_buffer(1000, {"x": sr.Field(), "y": sr.Field()})
+    buffer.extend(x=np.arange(1000), y=-np.arange(1000))
+    kept, addresses = [], set()
+
+    with sr.Loader(buffer, 8, device="cpu") as loader:
+        for number in range(80):
+            with torch.inference_mode(number < 4):
+                batch = next(loader) if by_a_loader else buffer.sample(8).to("cpu")
+            tensor = batch["x"]
+            addresses.add(tensor.data_ptr())
+            assert tensor.tolist() == batch.ids.tolist() == (-batch["y"]).tolist()
+            assert not (tensor.requires_grad or vars(tensor))
+            if number % 6 == 5:  # In between, memory is reused.
+                kept.append((keepsake := keep(tensor), read(keepsake).tolist()))
+            del batch, tensor
+
+    assert len(addresses) <= 2 + len(kept)
+    assert [read(keepsake).tolist() for keepsake, _ in kept] == [values for _, values in kept]
+
+
+def test_to_gives_a_drawn_batch_as_the_user_has_changed_it(make_buffer):
+    buffer = make_buffer(4, {"x": sr.Field(2)})
+    buffer.add(x=[1, 2])
+    for _ in range(3):
+        plain, weighed, discounted, reshaped = (buffer.sample(3) for _ in range(4))
+        tensors = plain.to("cpu")
+        plain["x"][:] = 7
+        weighed.weights, discounted.discount = np.zeros(3), np.ones(3)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            reshaped["x"].shape = (6,)
+
+        assert tensors["x"].tolist() == [[7, 7]] * 3 and tensors.discount is None
+        assert weighed.to("cpu").weights.tolist() == [0] * 3
+        assert discounted.to("cpu").discount.tolist() == [1] * 3
+        assert reshaped.to("cpu")["x"].shape == (6,)
+
+
+def test_a_compiled_function_may_call_to(make_buffer):
+    buffer = make_buffer(100, {"x": sr.Field()})
+    buffer.extend(x=np.arange(100))
+    doubled = torch.compile(lambda batch: 2 * batch.to("cpu")["x"], backend="eager")
+
+    for batch in (buffer.sample(3) for _ in range(6)):
+        assert doubled(batch).tolist() == (2 * batch.ids).tolist()
 
 
 def test_a_compiled_function_may_replace_fields_and_make_a_dict(transitions):

@@ -4,11 +4,14 @@ import os
 import subprocess
 import time
 
+import numpy as np
 import pytest
 import torch
 from support.processes import python
 
 from benchmarks import gpu
+from benchmarks.sections.loader import N_STEP, Simulator
+from benchmarks.sections.transfer import _RowsOnTheDevice
 
 MISSING = "hypothesis scipy rich matplotlib tqdm gymnasium ale_py pettingzoo stable_baselines3"
 MISSING += " torchrl tensordict minari h5py pytest_timeout xdist"
@@ -44,8 +47,24 @@ def test_report_without_a_gpu_says_so_and_has_every_way_of_feeding(monkeypatch, 
 
     text = (tmp_path / "gpu.md").read_text(encoding="utf-8")
     assert "finds no GPU" in text and "7 passed" in text and "FAILED" not in text
-    for way, count in {"(Loader)": 2, "cache_bytes": 1, "as_tensor": 2, "pinned copy": 2}.items():
+    ways = {"(Loader)": 4, "cache_bytes": 2, "as_tensor": 3, "pinned copy": 3, "index_select": 1}
+    assert "under a CUDA graph" in text
+    for way, count in ways.items():
         assert text.count(way) == count
+
+
+def test_rows_on_the_device_give_the_transitions_that_the_buffer_gives():
+    simulator = Simulator(32)
+    simulator.steps[1]["terminated"][::2] = True
+    buffer, _ = simulator.full_buffer()
+    with buffer:
+        stored = buffer.get(np.arange(4 * 32), **N_STEP).to("cpu")
+
+    _, batch, _ = _RowsOnTheDevice(simulator).fetch()
+
+    rows = torch.cdist(batch["action"], stored["action"]).argmin(1)  # The steps come in a cycle.
+    for name, values in stored.items():
+        torch.testing.assert_close(batch[name], values[rows])
 
 
 def test_tests_and_sections_that_fail_or_outlast_their_time_are_reported(monkeypatch, tmp_path):

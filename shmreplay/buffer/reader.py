@@ -18,7 +18,7 @@ from shmreplay.kernels.layout import FLOOR
 from shmreplay.sampling import options
 from shmreplay.sampling.gather import Copy
 from shmreplay.sampling.sampler import Sampler
-from shmreplay.sampling.slab import Contents, Layout
+from shmreplay.sampling.slab import ById, Contents, Layout, Slab
 from shmreplay.sampling.source import Destination
 from shmreplay.store import pacing
 from shmreplay.store.context import KernelContext
@@ -157,20 +157,23 @@ class _Owner:
 class Fetcher:
     """Copies held rows into the batches of one destination."""
 
+    slab: Slab  # The one that was filled last.
+
     def __init__(self, sampler: Sampler, paths: tuple[Path, ...]) -> None:
         self._sampler, self._paths = sampler, paths
         self._last: tuple[Any, Layout, Copy] | None = None
         self.destination = sampler.destination
 
-    def fetch(self, ids: np.ndarray) -> tuple[Layout, list[np.ndarray]] | None:
+    def fetch(self, ids: np.ndarray, by_id: bool = False) -> tuple[Layout, list[np.ndarray]] | None:
         """The arrays, fields first, or `None` if a row is gone. Its id then becomes `LOST`."""
-        if not self._last or self._last[0] != ids.shape:
+        if not self._last or self._last[0] != (ids.shape, by_id):
             source = self._sampler.source(0)
-            contents = Contents(ids.shape, self._paths, windows=ids.ndim > 1)
+            kept = self.destination.by_id if by_id else ById()
+            contents = Contents(ids.shape, self._paths, windows=ids.ndim > 1, by_id=kept)
             layout = self._sampler.layout(source.store.settings.schema, contents)
-            self._last = ids.shape, layout, source.gather(layout, held=True)
+            self._last = (ids.shape, by_id), layout, source.gather(layout, held=True)
         _, layout, copy = self._last
-        slab = self.destination.slab_for(layout)
+        slab = self.slab = self.destination.slab_for(layout)
         return None if copy(slab.address, ids.ravel(), NO_INTS, 1, 1.0) else (layout, slab.arrays)
 
 
@@ -276,15 +279,17 @@ class Cursor:
                 self._catch_up()
                 if not queue.peek(ids):
                     return None
-                if fetched := fetcher.fetch(ids):
+                kept = queue.next_kept(count) if self._kept else (NO_INTS, NO_INTS)
+                # A device's cache could not read the rows that are kept here.
+                if fetched := fetcher.fetch(ids, by_id=not len(kept[0])):
                     break
                 margin = self._outrun_writers(margin)
             layout, arrays = fetched
             arrays[layout.weights].fill(1)
             if isinstance(queue, WindowQueue):
                 queue.describe(*(arrays[layout.attributes[name]] for name in ("mask", "first")))
-            any_kept = self._kept and self._put_kept(*queue.next_kept(count), ids, arrays)
-            batch = layout.batch([*map(fetcher.destination.convert, arrays)], ids)
+            any_kept = self._kept and self._put_kept(*kept, ids, arrays)
+            batch = fetcher.destination.finish(layout, fetcher.slab, ids, None)
             self._move_past(ids)
             if any_kept:
                 self._forget_kept()

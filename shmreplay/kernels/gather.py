@@ -66,8 +66,9 @@ GATHER, GATHER_RECORD, gather_at = table(
     "powers",  # for their discounts,
     "step_rewards",  # and, only if a mutable reward is summed, for one row's.
     "streaming",  # Whether the batch is too large for the cache to keep.
-    "step_bytes",  # How much of a row is read in the middle of an n-step window,
-    "last_bytes",  # and at its end.
+    "first_bytes",  # How much is read of a drawn row,
+    "step_bytes",  # of one in the middle of an n-step window,
+    "last_bytes",  # and of its last. Memory is the limit, so no more than that is prefetched.
     "walk_windows",  # Hooks.
     "copy_mutable",
     "slab",  # The rest describes the call under way, and its current chunk of rows.
@@ -124,7 +125,7 @@ def gather(
     chunk, look_ahead = job.chunk, job.look_ahead
     lowest, _ = ring.live_range(context)
     view = ring.view_from(context, lowest)
-    slot_bytes, lowest = context.slot_bytes, 0 if job.held else lowest
+    first_bytes, lowest = job.first_bytes, 0 if job.held else lowest
     lost = 0
     for start in range(0, total, chunk):
         count = np.int64(0)
@@ -134,7 +135,7 @@ def gather(
             if row_id >= lowest:
                 row = ring.row_in(view, row_id)
                 upcoming = ids[min(place + look_ahead, len(ids) - 1)]
-                prefetch_bytes(ring.row_in(view, upcoming) if look_ahead else row, slot_bytes)
+                prefetch_bytes(ring.row_in(view, upcoming) if look_ahead else row, first_bytes)
                 places[count], rows[count], last_ids[count] = place, row, row_id
                 count += 1
             elif row_id == PADDING:

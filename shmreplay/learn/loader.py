@@ -1,24 +1,30 @@
-"""`Loader`: batches on the learner's device, drawn ahead of it on a background thread."""
+"""`Loader`: batches on the learner's device.
+
+`next` goes to a `Prefetcher`, which decides when and on which thread `Draws` runs the plan.
+Its destination is a `Transfer`, which takes the batch to the device.
+"""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 from numpy.typing import ArrayLike
 
 from shmreplay.batch import Batch
-from shmreplay.buffer.access import store_of
-from shmreplay.buffer.mix import Mix
+from shmreplay.buffer.reader import Reader
 from shmreplay.learn.draws import Draws
-from shmreplay.learn.feed import Feed, Maker, require_memory
-from shmreplay.learn.priority_updates import PriorityUpdates
-from shmreplay.learn.runners import Crew
-from shmreplay.learn.transfer import Cache, Transfer
-from shmreplay.support import checks
+from shmreplay.learn.prefetch import Prefetcher, require_memory
+from shmreplay.learn.priorities import PriorityUpdates
+from shmreplay.learn.threads import Worker, end_all
+from shmreplay.learn.transfer import TensorTransfer, Transfer
+from shmreplay.support import checks, waiting
+from shmreplay.support.forks import register_at_fork
 
 if TYPE_CHECKING:
     import torch
@@ -35,32 +41,34 @@ class Source(Protocol):
 
 
 class Loader:
-    """Yields batches on `device` for ever, drawn on a background thread.
+    """Yields batches on `device` for ever.
 
-    On CUDA a batch is gathered into pinned memory and sent in one copy on a side stream. A batch
-    stays valid while you hold it. A draw's error is raised by `next` in that batch's place, and the
-    following `next` draws again.
+    On CUDA a batch is gathered into pinned memory and sent on a side stream. A batch stays valid
+    while you hold it. A draw's error is raised by `next` in that batch's place, and the following
+    `next` draws again.
 
     Args:
-        buffer: A `ReplayBuffer`, a `Mix`, or an object of yours whose `sample` returns a `Batch`.
+        buffer: A `ReplayBuffer`, a `Mix`, a `Reader`, or an object of yours whose `sample` returns
+            a `Batch`.
         batch_size: The rows or windows in each batch.
         device: A torch device, or "numpy" for NumPy batches, which needs no torch. `None` is the
             calling thread's current CUDA device if there is one, and the CPU otherwise.
-        prefetch: How many batches are drawn ahead, from the first `next` on. With 0, `next` itself
-            draws, so that a seeded run repeats exactly.
+        prefetch: At most so many batches are drawn ahead: large ones by a thread, and small ones
+            only as far as their transfer needs. With 0 a seeded run repeats exactly. Nothing is
+            taken ahead from a `Reader`.
         threads: How many threads share the copying of a large batch.
-        cache_bytes: Keep up to this much of the `Frames` on the device. Those that are there are
-            not sent again, and stacks are put together there. The batches are the same.
+        cache_bytes: Keep up to this much of the frames and the wide fields on the device. What
+            is there is not sent again. The batches are the same.
         transform: Gets each NumPy batch on the drawing thread, and returns the batch to send.
-        **sampling: For `buffer.sample`, or for `buffer.sample_sequences` if there is a `length`.
-            `beta`, `n_step`, `gamma` and `seed` may be functions of the batch number, which starts
-            at 0. A number as `seed` fixes the whole series of batches.
+        **sampling: For `buffer.sample`, for `buffer.sample_sequences` if there is a `length`, or
+            for a reader's `take`. `beta`, `n_step`, `gamma` and `seed` may be functions of the
+            batch number, which starts at 0. A number as `seed` fixes the whole series of batches.
 
     Raises:
         TypeError: `buffer` does not sample, or its method does not take `sampling`.
         ValueError: An argument is out of range, or `cache_bytes` is given with `device="numpy"`,
-            a `transform` or a sampling method of your own. The values in `sampling` are checked by
-            the first `next`.
+            a `transform`, a sampling method of your own or no field that it could keep. The values
+            in `sampling` are checked by the first `next`.
         MemoryError: The cache does not fit the host's memory.
 
     Example:
@@ -76,7 +84,7 @@ class Loader:
 
     def __init__(
         self,
-        buffer: Source,
+        buffer: Source | Reader,
         batch_size: int,
         *,
         device: torch.device | Literal["numpy"] | str | int | None = None,
@@ -88,26 +96,35 @@ class Loader:
     ) -> None:
         draws = Draws(buffer, batch_size, sampling, transform)
         prefetch = checks.integer("prefetch", prefetch, 0, MAX_PREFETCH)
-        crew = Crew(checks.integer("threads", threads, 1, MAX_THREADS) - 1)
+        threads = checks.integer("threads", threads, 1, MAX_THREADS)
         cache_bytes = checks.integer("cache_bytes", cache_bytes, 0, MAX_CACHE_BYTES)
-        transfer, cache = _way_to(device, cache_bytes, draws)
-        maker = Maker(draws, transfer, crew, cache, prefetch)
-        self._device = transfer.device
-        self._feed = Feed(maker, crew, PriorityUpdates(buffer), prefetch)
-        self._batches = self._bytes_sent = 0
-        self._seconds_waited = 0.0
-        # At exit the feed is closed instead, which can raise what is left to raise.
-        weakref.finalize(self, self._feed.abandon).atexit = False
+        draws.transfer = _transfer_for(draws, device, threads, cache_bytes)
+        self._device, self._repeats_exactly = draws.transfer.device, not prefetch
+        self._prefetcher, self._updates = Prefetcher(draws, prefetch), PriorityUpdates(buffer)
+        self._check_open = self._prefetcher.check_open
+        self._pid, self._is_forked, self._seconds_waited = os.getpid(), False, 0.0
+        _loaders.add(self)
+        # At exit it is closed instead, which can raise what is left to raise.
+        weakref.finalize(self, _abandon, self._pid, self._prefetcher, self._updates).atexit = False
 
     def __iter__(self) -> Loader:
         return self
 
     def __next__(self) -> Batch:
-        self._check_process()
-        started = perf_counter()
+        started, alarms = perf_counter(), waiting.thread.alarms
+        if self._is_forked:
+            raise self._forked_error()
+        if self._check_open in alarms:
+            raise RuntimeError(
+                "next() was called inside this Loader's own next() or draw, as by a signal handler "
+                "or a transform. Use buffer.sample() there."
+            )
+        count = len(alarms)
         try:
-            return self._feed.alone(self._next)
+            alarms.append(self._check_open)  # As `waiting.alarm`, which takes a tenth of a draw.
+            return self._next()
         finally:
+            del alarms[count:]
             self._seconds_waited += perf_counter() - started
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike | torch.Tensor) -> None:
@@ -124,10 +141,10 @@ class Loader:
             ClosedError: The loader is closed.
             TypeError: The object that it samples from has no `update_priorities`.
         """
-        self._check_process()
-        self._feed.check_open()
-        if not self._feed.updates.add(ids, priorities):
-            self._feed.check_open()  # If it was closed meanwhile, this update may be too late.
+        if self._is_forked:
+            raise self._forked_error()
+        self._check_open()
+        self._updates.add(ids, priorities)
 
     def stats(self) -> dict[str, int | float]:
         """What the batches that were yielded so far have cost.
@@ -137,8 +154,8 @@ class Loader:
             counted although nothing moves; and the `seconds_waited` inside `next`.
         """
         return {
-            "batches": self._batches,
-            "bytes_sent": self._bytes_sent,
+            "batches": self._prefetcher.batches,
+            "bytes_sent": self._prefetcher.bytes_sent,
             "seconds_waited": self._seconds_waited,
         }
 
@@ -148,8 +165,9 @@ class Loader:
         Raises:
             ValueError: An earlier `update_priorities` failed, and no `next` has said so yet.
         """
-        if os.getpid() == self._feed.pid:
-            self._feed.close()
+        if not self._is_forked:
+            self._prefetcher.close()
+            self._updates.close()
 
     def __enter__(self) -> Loader:
         return self
@@ -161,46 +179,98 @@ class Loader:
         raise TypeError("a Loader cannot be pickled. Send the buffer, and make a Loader there.")
 
     def _next(self) -> Batch:
-        batch, nbytes, receive = self._feed.take()
-        if receive:
-            receive()
-        self._batches, self._bytes_sent = self._batches + 1, self._bytes_sent + nbytes
-        return batch
+        for check in waiting.thread.alarms:
+            check()
+        updates = self._updates
+        if updates.last and self._repeats_exactly:  # Or a batch would depend on the device's pace.
+            updates.last.wait()
+        if updates.errors:
+            raise updates.errors.popleft()
+        return self._prefetcher.take()
 
-    def _check_process(self) -> None:
-        if os.getpid() != self._feed.pid:
-            raise RuntimeError(
-                f"this Loader belongs to process {self._feed.pid}, and a fork does not bring its "
-                "thread along. Make a new Loader from the buffer in this process."
-            )
+    def _forked_error(self) -> RuntimeError:
+        return RuntimeError(
+            f"this Loader belongs to process {self._pid}, and a fork does not bring its threads "
+            "along. Make a new Loader from the buffer in this process."
+        )
 
 
-def _way_to(device: Any, cache_bytes: int, draws: Draws) -> tuple[Transfer, Cache | None]:
+def _transfer_for(draws: Draws, device: Any, threads: int, cache_bytes: int) -> Transfer:
     is_numpy = isinstance(device, str) and device == "numpy"
     if cache_bytes and is_numpy:
         raise ValueError(
-            "cache_bytes keeps frames on a torch device, so it does not go with device='numpy'"
+            "cache_bytes keeps rows on a torch device, so it does not go with device='numpy'"
         )
     if cache_bytes and draws.reaches_user_code:
         raise ValueError(
-            "with cache_bytes the frames come together only on the device, so a transform or a "
-            "sampling method of your own would not see them. Change the batch after next(), or "
+            "with cache_bytes a batch comes together only on the device, so a transform or a "
+            "sampling method of your own would not see it. Change the batch after next(), or "
             "leave cache_bytes out."
         )
+    workers = [Worker("shmreplay-loader-copy") for _ in range(threads - 1)]
     if is_numpy:
-        return Transfer(), None
+        return Transfer(workers)
+    transfer = _transfer_to(device, workers)
+    if cache_bytes:
+        from shmreplay.learn.cache import Cache
+
+        stores = [handle.store() for handle in draws.handles]
+        transfer.keep(Cache(stores, draws.keys, draws.sampling, cache_bytes, transfer.device))
+        if transfer.on_host:
+            require_memory(transfer.cache.nbytes, f"cache_bytes={cache_bytes:,}")
+    return transfer
+
+
+def _transfer_to(name: Any, workers: Sequence[Worker]) -> TensorTransfer:
+    """A device without an index is the current one of the user's thread, and gets that index."""
     try:
-        checks.optional_module("torch", "torch")
+        torch = checks.optional_module("torch", "torch")
     except ImportError as error:
         raise ImportError(f"{error} For NumPy batches, pass device='numpy'.") from error
-    from shmreplay.learn.devices import transfer_to
-    from shmreplay.learn.frame_cache import FrameCache
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        if device.type != "cuda":
+            return TensorTransfer(workers, torch.empty(0, device=device).device)
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"device must be 'numpy' or a torch device such as 'cpu' or 'cuda:0', got {name!r}, "
+            f"of which torch says: {str(error).splitlines()[0]:.100}"
+        ) from error
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (device.index or 0) >= count:
+        raise ValueError(
+            f"device is '{device}', but torch sees {count} CUDA devices. "
+            "Leave device out to use CUDA if there is one, and the CPU otherwise."
+        )
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    from shmreplay.learn.cuda import CudaTransfer
 
-    transfer = transfer_to(device)
-    if not cache_bytes:
-        return transfer, None
-    buffers = draws.source.buffers if isinstance(draws.source, Mix) else [draws.source]
-    cache = FrameCache([store_of(x) for x in buffers], draws.sampling, cache_bytes, transfer)
-    if transfer.on_host:
-        require_memory(cache.nbytes, f"cache_bytes={cache_bytes:,}")
-    return transfer, cache
+    return CudaTransfer(workers, device)
+
+
+def _abandon(pid: int, prefetcher: Prefetcher, updates: PriorityUpdates) -> None:
+    """For garbage collection, which may run in any thread and under any lock, and so joins none."""
+    if os.getpid() == pid:
+        prefetcher.abandon()
+        updates.abandon()
+
+
+def _after_fork_in_child() -> None:
+    for loader in _loaders:
+        loader._is_forked = True
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread that is still inside torch when the interpreter ends aborts the process."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(end_all)  # Those of dropped loaders may still wait for the device.
+        for loader in list(_loaders):
+            stack.callback(loader.close)
+
+
+_loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+register_at_fork(after_in_child=_after_fork_in_child)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmreplay.errors import SchemaError
 from shmreplay.kernels import gather as kernels
-from shmreplay.kernels.layout import stored_bytes
+from shmreplay.kernels.layout import PREVIOUS_LINK, STAMP, WORD, stored_bytes
 from shmreplay.kernels.raw import CHUNK
 from shmreplay.kernels.tables import fill
 from shmreplay.sampling.slab import Layout
@@ -19,6 +19,8 @@ from shmreplay.support.arrays import address_of, squeezed
 # `(slab.address, ids, positions, n_step, gamma)`: copy the rows at these positions of `ids`, or all
 # if none are given. Ids whose rows are not whole become `LOST`, and it returns how many did.
 Copy = Callable[[int, np.ndarray, np.ndarray, int, float], int]
+
+ROWS = -1  # In the place of a ring's number, for the fields that come by their row's stamp.
 
 _CACHED_BYTES = 8 << 20  # A larger batch would not stay in the cache until it is read.
 _CHUNK_BYTES = 1 << 19  # Keeps short the time in which a large row can be overwritten.
@@ -34,19 +36,25 @@ class Gather:
     ) -> None:
         schema, offsets = context.store.settings.schema, context.store.layout.offsets
         self._record = np.zeros(1, kernels.GATHER)
-        self.context, self.later = context, later
+        self.context, self.later, self.held = context, later, held
         self.copy: Copy = partial(kernels.gather.run, address_of(self._record))
         self._set(context=context.address, reward=-1, streaming=layout.nbytes > _CACHED_BYTES)
         self._set(held=held)
-        sums = layout.contents.returns and not later
-        if sums:
-            self._describe_returns(layout, context)
+        sums, by_id = layout.contents.returns and not later, layout.contents.by_id
+        step_bytes = self._describe_returns(layout, context) if sums else 0
         columns, stacks, changing = [], [], []
-        self.stacks_of_ids: dict[int, list[int]] = {}  # By ring, the arrays that get frame ids.
+        self.stacks_of_ids: dict[int, list[int]] = {}  # By ring, the arrays that get ids.
+        ends = [PREVIOUS_LINK + WORD] * 2  # How far the first and the last row are read.
         for path, number in (layout.later if later else layout.fields).items():
             leaf = schema.by_path[path]
             place = schema.from_last_step(leaf), number, 0
-            if path in layout.contents.by_id:
+            if path in by_id.rows:
+                if layout.indexes[number] == number:
+                    self.stacks_of_ids.setdefault(ROWS, []).append(number)
+                    columns.append((STAMP, WORD, 0, *place))
+                continue
+            ends[place[0]] = max(ends[place[0]], offsets[leaf] + stored_bytes(leaf))
+            if path in by_id.stacks:
                 self.stacks_of_ids.setdefault(context.rings.numbers[leaf], []).append(number)
             if sums and leaf is schema.reward:
                 self._set(reward=number, reward_itemsize=layout.forms[number][1].itemsize)
@@ -55,7 +63,7 @@ class Gather:
                     self._set(step_rewards=address_of(self._rewards))
             elif leaf.field.mutable:
                 changing.append((offsets[leaf], leaf.nbytes, 0, *place))
-            elif leaf in context.rings.numbers and path not in layout.contents.by_id:
+            elif leaf in context.rings.numbers and path not in by_id.stacks:
                 ring = context.rings.for_reading(context.rings.numbers[leaf])
                 stacks.append((offsets[leaf], leaf.nbytes, ring, *place))
             else:
@@ -68,7 +76,11 @@ class Gather:
         outputs["warms"][twins] = outputs["offset"][twins - 1]
         self._set(outputs=address_of(outputs), output_count=len(outputs))
         self._set(column_count=len(columns), fixed_count=len(columns) + len(stacks))
-        chunk = max(1, min(CHUNK, _CHUNK_BYTES // schema.value_bytes))
+        self._set(step_bytes=step_bytes, last_bytes=max(step_bytes, ends[True]))
+        self._set(
+            first_bytes=context.store.layout.slot_bytes if changing else max(step_bytes, *ends)
+        )
+        chunk = max(1, min(CHUNK, _CHUNK_BYTES // max(outputs["nbytes"].sum(), 1)))
         if layout.contents.windows and not stacks:
             chunk = min(chunk, _WINDOW_CHUNK)
             self._set(look_ahead=2 * chunk)
@@ -79,7 +91,8 @@ class Gather:
     def _set(self, **members: float) -> None:
         fill(self._record, 0, **members)
 
-    def _describe_returns(self, layout: Layout, context: KernelContext) -> None:
+    def _describe_returns(self, layout: Layout, context: KernelContext) -> int:
+        """Return how much of a row the reward and the flags take, which lie before it."""
         schema, offsets = context.store.settings.schema, context.store.layout.offsets
         reward, per_flag = schema.reward, _rewards_per_flag(schema)
         assert reward
@@ -88,7 +101,6 @@ class Gather:
             raise ValueError("gamma needs 'reward' to have one shape in all the buffers of a Mix")
         chunk = max(1, min(math.prod(layout.shape), CHUNK))
         self._sums, self._powers = np.empty(chunk * reward.size), np.empty(chunk)
-        from_last = [reward, *filter(schema.from_last_step, schema.leaves)]
         self._set(
             walk_windows=kernels.walk_windows.address,
             discount=discount,
@@ -96,9 +108,8 @@ class Gather:
             rewards_per_flag=per_flag,
             sums=address_of(self._sums),
             powers=address_of(self._powers),
-            step_bytes=offsets[reward] + reward.nbytes,
-            last_bytes=max(offsets[leaf] + stored_bytes(leaf) for leaf in from_last),
         )
+        return offsets[reward] + reward.nbytes
 
 
 def _rewards_per_flag(schema: Schema) -> int:

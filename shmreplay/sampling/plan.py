@@ -97,7 +97,7 @@ class Plan:
             population, total = part.selector.finish(part.masses, arrays[layout.weights], beta)
             if part.selector is part.source.selector:
                 odds = beta, population, part.masses, total
-        return layout.batch([*map(self.destination.convert, arrays)], ids, odds)
+        return self.destination.finish(layout, filler.slab, ids, odds)
 
     def read(self, ids: np.ndarray, gamma: Any = None, seed: Any = None) -> Batch:
         """Fetch the rows with these flat ids. Those that are gone are `LOST` in the batch's."""
@@ -114,10 +114,8 @@ class Plan:
                 filler.finish(found)
                 break
             positions = np.flatnonzero(found == LOST)
-        arrays = filler.slab.arrays
-        arrays[self.layout.weights].fill(1)
-        arrays = [*map(self.destination.convert, arrays)]
-        return self.layout.batch(arrays, found.reshape(options.shape))
+        filler.slab.arrays[self.layout.weights].fill(1)
+        return self.destination.finish(self.layout, filler.slab, found.reshape(options.shape), None)
 
     def _contents(self) -> Contents:
         options, future = self.options, self.options.future

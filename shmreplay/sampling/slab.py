@@ -1,29 +1,36 @@
 """The arrays of a batch: which there are, and the reuse of those that nobody holds any more.
 
 Each array has memory of its own, so that keeping a batch's rewards does not keep its images.
+A batch gets new views or tensors each time, so nothing that a user does to one outlasts it.
 """
 
 import ctypes
+import functools
 import math
+import operator
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shmreplay.batch import Batch
+from shmreplay.batch import ATTRIBUTES, Batch
 from shmreplay.kernels.raw import CACHE_LINE
 from shmreplay.memory import room
 from shmreplay.sampling.options import MAX_BATCH
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Leaf, Schema
+from shmreplay.support import checks
 from shmreplay.support.nested import Path, nest
 
 POOL_BYTES = 256 << 20  # For all the layouts of one sampler.
 _POOLED_SLABS = 8  # For each.
+
+_view = np.ndarray.view
+_alias = operator.attrgetter("data")  # A new tensor on the same storage, with a version of its own.
 
 
 class _Memory(np.ndarray):
@@ -54,6 +61,26 @@ CAN_REUSE = _views_are_counted()
 _UNHELD = sum(map(getrefcount, [object()]))  # The count of what only one list holds.
 
 
+@functools.cache
+def _storage_counter() -> Callable[[int], int] | None:
+    """What tells how many tensors use a storage. It is private to torch, so it is tried out."""
+    torch = checks.optional_module("torch", "torch")
+    try:
+        count, tensor = torch._C._storage_Use_Count, torch.from_numpy(np.zeros(1))
+        storage = tensor.untyped_storage()
+        before, aliases = count(storage._cdata), [_alias(tensor), _alias(tensor)]
+        return count if count(storage._cdata) == before + len(aliases) else None
+    except (AttributeError, TypeError):
+        return None
+
+
+class ById(NamedTuple):
+    """The fields that a destination keeps, and for which it wants ids in place of values."""
+
+    stacks: frozenset[Path] = frozenset()  # These `Frames` come as the ids of their frames,
+    rows: frozenset[Path] = frozenset()  # and these fields as the stamp of their row, its id + 1.
+
+
 class Contents(NamedTuple):
     """What a batch holds."""
 
@@ -64,18 +91,53 @@ class Contents(NamedTuple):
     later: tuple[Path, ...] | None = None  # The fields of `future`, and `offset`.
     relabelled: bool = False
     source: bool = False
-    by_id: frozenset[Path] = frozenset()  # `Frames` that come as their ids, not as pixels.
+    by_id: ById = ById()
 
 
 class Slab:
     """The arrays of one batch. Kernels get `address`, that of a list of their addresses."""
 
-    __slots__ = ("address", "addresses", "arrays")
-
     def __init__(self, arrays: list[np.ndarray], addresses: Iterable[int]) -> None:
         self.arrays = arrays
         self.addresses = np.array(addresses, np.int64)
         self.address = _address_of(self.addresses)
+        self.gave_tensors = False
+        self.forget_tensors()
+
+    def tensors(self) -> list[Any]:
+        """New tensors that share the arrays' memory. Any thread that holds the slab may ask."""
+        if templates := self._templates:
+            return [*map(_alias, templates)]  # Twice as quick as the way below.
+        self.gave_tensors = True
+        return [*map(checks.optional_module("torch", "torch").from_numpy, self.arrays)]
+
+    def tensors_are_gone(self) -> bool:
+        """For a slab whose reference counts are idle. The first time, it makes its templates."""
+        if self._templates:
+            return sum(map(self._count_uses, self._storages)) == self._idle_uses
+        if count_uses := _storage_counter():
+            self._count_uses = count_uses
+            self._make_templates()
+        return True
+
+    def forget_tensors(self) -> None:
+        """From now on, a tensor that is still held shows in the reference count of its array."""
+        self._templates: list[Any] = []
+        self.counted, self.idle_counts = self.arrays, [_UNHELD] * len(self.arrays)
+
+    def _make_templates(self) -> None:
+        torch = checks.optional_module("torch", "torch")
+        # A user can hold a storage without a tensor. And one that is moved, as by share_memory_(),
+        # lets go of its view, which leaves the slab unused for good.
+        counted = [*map(_view, self.arrays)]
+        with torch.inference_mode(False):  # Or no later batch would be fit for backward().
+            templates = [*map(torch.from_numpy, counted)]
+        counted += [tensor.untyped_storage() for tensor in templates]
+        self._storages = [storage._cdata for storage in counted[len(templates) :]]
+        self._idle_uses = sum(map(self._count_uses, self._storages))
+        counted += self.arrays
+        self.counted, self.idle_counts = counted, [*map(getrefcount, counted)]
+        self._templates = templates
 
 
 class Layout:
@@ -88,8 +150,13 @@ class Layout:
         self.forms: list[tuple[tuple[int, ...], np.dtype]] = []
         self.gathers: dict[Any, Any] = {}  # `Source.gather` keeps them here.
         leaves, summed = schema.by_path, schema.reward if contents.returns else None
-        self.fields = {x: self._add_field(leaves[x], leaves[x] is summed) for x in contents.fields}
-        self.later = {path: self._add_field(leaves[path]) for path in contents.later or ()}
+        self.indexes: dict[int, int] = {}  # For each field that comes by id, which array has those.
+        self._stamps: dict[str, int] = {}
+        self.fields = {}
+        for path in contents.fields:
+            row = "last" if summed and schema.from_last_step(leaves[path]) else "drawn"
+            self.fields[path] = self._add_field(leaves[path], row, leaves[path] is summed)
+        self.later = {path: self._add_field(leaves[path], "later") for path in contents.later or ()}
         draws = shape[:1] if contents.windows else shape
         attributes: list[tuple[str, bool, tuple[int, ...], DTypeLike]] = [
             ("weights", True, draws, np.float32),
@@ -112,16 +179,31 @@ class Layout:
         is_flat = all(len(path) == 1 for path in self.fields)
         self._names = [path[0] for path in self.fields] if is_flat else None
         self._others = [*self.attributes.items()][1:]
+        self._order = None  # How `Batch.to` finds each array's tensor, if none is nested.
+        if is_flat and contents.later is None:
+            pick = operator.itemgetter(*(self.attributes.get(name, -1) for name in ATTRIBUTES))
+            self._order = pick, [shape for shape, _ in self.forms]
         self._slabs: list[Slab] = []
-        self._idle_count = _UNHELD * len(self.forms)
         self._pool, self._was_used = pool, False
 
     def idle_slab(self) -> Slab:
         """One that nobody holds, and that counts as idle until there is a new view of it."""
-        for slab in self._slabs:
-            if sum(map(getrefcount, slab.arrays)) == self._idle_count:
+        slabs = self._slabs
+        for slab in slabs:
+            if [*map(getrefcount, slab.counted)] == slab.idle_counts and (
+                not slab.gave_tensors or slab.tensors_are_gone()
+            ):
+                slabs.remove(slab)
+                slabs.insert(1, slab)  # A loop still holds its last batch when it asks again.
                 return slab
         return self._new_slab()
+
+    def numpy_batch(self, slab: Slab, ids: np.ndarray, odds: Any) -> Batch:
+        views = [*map(_view, slab.arrays)]
+        batch = self.batch(views, ids, odds)
+        if self._order:
+            batch._origin = slab, views, self._order
+        return batch
 
     def batch(self, arrays: list[Any], ids: np.ndarray, odds: Any = None) -> Batch:
         """A batch of anything that stands for a slab's arrays, such as views or tensors."""
@@ -139,6 +221,7 @@ class Layout:
         parts: list[Any] = [None] * len(self.forms)
         if is_kept and not self._make_room():  # The oldest gives what nobody holds of it.
             old = self._slabs.pop(0)
+            old.forget_tensors()
             for number, count in enumerate([*map(getrefcount, old.arrays)]):
                 if count == _UNHELD:
                     parts[number] = old.arrays[number], old.addresses[number]
@@ -158,10 +241,14 @@ class Layout:
                 other._slabs.clear()
         return True
 
-    def _add_field(self, leaf: Leaf, summed: bool = False) -> int:
-        field = leaf.field
-        if leaf.path in self.contents.by_id:
+    def _add_field(self, leaf: Leaf, row: str, summed: bool = False) -> int:
+        field, number = leaf.field, len(self.forms)
+        if leaf.path in self.contents.by_id.rows:  # The first that is from this row has its stamps.
+            self.indexes[number] = self._stamps.setdefault(row, number)
+            return self._add((*self.shape, int(self.indexes[number] == number)), np.int64)
+        if leaf.path in self.contents.by_id.stacks:
             assert isinstance(field, Frames)
+            self.indexes[number] = number
             return self._add((*self.shape, field.stack), np.int64)
         dtype = np.float32 if summed and field.dtype.kind != "f" else field.dtype
         return self._add(self.shape + field.shape, dtype)

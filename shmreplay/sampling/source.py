@@ -5,39 +5,33 @@ from typing import Any
 
 import numpy as np
 
+from shmreplay.batch import Batch
 from shmreplay.kernels.tables import ENDED, FIRST
 from shmreplay.sampling.episodes import Boundaries, Index
 from shmreplay.sampling.gather import Copy, Gather
 from shmreplay.sampling.rank import ByRank
 from shmreplay.sampling.selectors import ByPriority, Selector, Uniform
-from shmreplay.sampling.slab import Layout, Slab
+from shmreplay.sampling.slab import ById, Layout, Slab
 from shmreplay.settings import Proportional, Rank
 from shmreplay.store.context import KernelContext
 from shmreplay.store.handle import Handle
 from shmreplay.support.lazy import lazy
-from shmreplay.support.nested import Path
 from shmreplay.support.rng import Rng
-
-_view = np.ndarray.view
 
 
 class Destination:
     """How batches are made. This gives NumPy arrays; a `Loader` brings a subclass."""
 
-    by_id: frozenset[Path] = frozenset()  # The fields for which it wants ids in place of values.
-    convert: Callable[[np.ndarray], Any] = staticmethod(np.ndarray.view)  # For each of a slab's.
+    by_id = ById()
 
-    def slab_for(self, layout: Layout) -> Slab:
-        """The arrays to fill next. A draw of whole episodes may start over with wider ones."""
-        return layout.idle_slab()
+    # The arrays to fill next. A draw of whole episodes may start over with wider ones.
+    slab_for: Callable[[Layout], Slab] = staticmethod(Layout.idle_slab)
+    # Makes the batch from the slab that was filled last, its ids and its `Odds`.
+    finish: Callable[[Layout, Slab, np.ndarray, Any], Batch] = staticmethod(Layout.numpy_batch)
 
     def copy_for(self, layout: Layout, gather: Gather) -> Copy:
         """How to run a gather."""
         return gather.copy
-
-    def finish(self, layout: Layout, arrays: list[np.ndarray]) -> list[Any]:
-        """What a batch holds for each array of the slab that was filled last."""
-        return [*map(_view, arrays)]
 
 
 class Source:

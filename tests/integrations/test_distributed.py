@@ -14,8 +14,8 @@ from distributed_ranks import ALPHA, LARGE, PRIORITIES, SMALL
 from support.rows import numbered_buffer
 
 from shmreplay.integrations import distributed
-from shmreplay.learn import devices
-from shmreplay.learn.tensors import TensorTransfer
+from shmreplay.learn import loader as loader_module
+from shmreplay.learn.transfer import TensorTransfer
 
 LOOPBACK = "127.0.0.1"
 RANKS = 3
@@ -149,7 +149,9 @@ def test_all_reduce_that_needs_a_gpu_runs_on_the_loaders(monkeypatch, backends, 
         monkeypatch.setattr(torch.distributed, name, stand_in)
     monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(torch.cuda, "device", make_current)
-    monkeypatch.setattr(devices, "transfer_to", lambda name: TensorTransfer(torch.device(name)))
+    monkeypatch.setattr(
+        loader_module, "_transfer_to", lambda name, _: TensorTransfer([], torch.device(name))
+    )
 
     with numbered_buffer(5) as buffer, distributed.Loader(buffer, 4, device=device) as loader:
         assert next(loader).weights.tolist() == [1] * 4

@@ -1,5 +1,6 @@
 """What a Loader yields, how it fails and how it stops."""
 
+import gc
 import itertools
 import os
 import pickle
@@ -7,11 +8,12 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import torch
-from support.loading import loader_threads
+from support.loading import PLENTY, by_number, contents, loader_threads
 from support.rows import add_episode, numbered_buffer, values_of
 
 import shmreplay as sr
@@ -33,18 +35,25 @@ def starved():
         yield buffer
 
 
+@pytest.fixture(params=[None, lambda batch: batch], ids=["in next", "on a thread"])
+def transform(request):
+    """With one, a thread draws even the first batch."""
+    return request.param
+
+
 def then(action):
     """A beta schedule that runs `action` in another thread just after the first draw begins."""
+    timers = [threading.Timer(0.05, action)]
 
     def beta(number):
-        if number == 0:
-            threading.Timer(0.05, action).start()
+        if timers:
+            timers.pop().start()
         return 0.4
 
     return beta
 
 
-def test_held_batches_are_tensors_with_the_rows_of_their_ids(buffer):
+def test_held_batches_are_tensors_with_the_rows_of_their_ids(buffer, any_size):
     with sr.Loader(buffer, 16, device="cpu") as loader:
         held = list(itertools.islice(loader, 20))
 
@@ -87,7 +96,7 @@ def test_other_devices_get_a_plain_copy(buffer):
     assert batch["value"].is_meta and batch.weights.is_meta
 
 
-def test_beta_may_follow_the_batch_number():
+def test_beta_may_follow_the_batch_number(any_size):
     with numbered_buffer(2, priority=sr.Proportional(1, eps=0)) as buffer:
         buffer.update_priorities([0, 1], [1, 4])
         with sr.Loader(buffer, 256, beta=lambda number: number / 2) as loader:
@@ -96,7 +105,7 @@ def test_beta_may_follow_the_batch_number():
     assert least == pytest.approx([1, 0.5, 0.25])
 
 
-def test_draws_begin_at_first_use_and_stay_prefetch_ahead(buffer):
+def test_draws_begin_at_first_use_and_stay_prefetch_ahead(buffer, threaded):
     with sr.Loader(buffer, 10, prefetch=3) as loader:
         assert not waiting.poll(lambda: buffer.stats()["sampled"] > 0, 0.1)
         next(loader)
@@ -129,6 +138,8 @@ def test_seeded_buffer_gives_the_same_batches_again():
         ({"transform": "flip"}, ValueError, "transform"),
         ({"seed": -1}, ValueError, "seed"),
         ({"device": "gpu"}, ValueError, "device"),
+        ({"device": "xla"}, ValueError, "device"),
+        ({"cache_bytes": 1, "keys": ["reward", "done"]}, ValueError, "would keep nothing"),
         ({"device": "cuda:99"}, ValueError, "CUDA devices"),
         ({"nstep": 3}, TypeError, "nstep"),
         ({"length": 4, "n_step": 3}, TypeError, "sample_sequences.*n_step"),
@@ -144,6 +155,10 @@ def test_bad_arguments_fail_at_construction(buffer, arguments, error, words):
     [
         ({"n_step": 3}, ValueError, "gamma"),
         ({"keys": ["nothing"]}, sr.SchemaError, "nothing"),
+        ({"n_step": True, "gamma": 0.9}, ValueError, "n_step"),
+        ({"n_step": lambda number: True, "gamma": 0.9, "seed": 1}, ValueError, "n_step"),
+        ({"replace": "False"}, ValueError, "replace"),
+        ({"seed": lambda number: True}, ValueError, "seed"),
         ({"beta": lambda number: -1}, ValueError, "beta"),
         ({"beta": lambda number: 1 / number}, ZeroDivisionError, "division"),
         ({"beta": lambda number: next(iter([]))}, RuntimeError, "StopIteration"),
@@ -170,7 +185,82 @@ def test_loader_draws_again_after_an_error():
         assert next(loader).ids.tolist() == [0] * 4
 
 
-def test_closing_the_buffer_ends_the_loop_with_an_error(buffer):
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_error_comes_in_its_batchs_place_and_that_number_is_drawn_again(
+    buffer, cpu_or_lagging, any_size, prefetch
+):
+    failures = [ArithmeticError]
+
+    def seed(number):
+        if number == 2 and failures:
+            raise failures.pop()
+        return number
+
+    with sr.Loader(buffer, 8, device=cpu_or_lagging, prefetch=prefetch, seed=seed) as loader:
+        batches = [next(loader), next(loader)]
+        with pytest.raises(ArithmeticError):
+            next(loader)
+        batches += itertools.islice(loader, 3)
+
+    assert [contents(x) for x in batches] == [contents(buffer.sample(8, seed=n)) for n in range(5)]
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("options", [{}, {"cache_bytes": PLENTY}, {"transform": lambda x: x}])
+def test_no_cleared_row_comes_after_clear(buffer, cpu_or_lagging, any_size, options, mixed):
+    source = sr.Mix([buffer, buffer]) if mixed else buffer
+    with sr.Loader(source, 8, device=cpu_or_lagging, seed=by_number, **options) as loader:
+        for number in range(0, 6, 2):
+            for each in (number, number + 1):
+                assert contents(next(loader)) == contents(source.sample(8, seed=each))
+            with sr.ReplayBuffer.attach(buffer.name) as other:
+                other.clear()
+            add_episode(buffer, 50)
+        buffer.clear()
+
+        with pytest.raises(sr.EmptyError):
+            next(loader)
+
+
+def test_small_batches_need_no_thread_and_large_ones_get_one(make_buffer):
+    buffer, before = make_buffer(4, {"x": sr.Field(1000)}), set(loader_threads())
+    buffer.add(x=np.ones(1000))
+
+    with sr.Loader(buffer, 32, device="cpu") as small, sr.Loader(buffer, 512) as large:
+        list(itertools.islice(small, 3))
+        assert set(loader_threads()) <= before and buffer.stats()["sampled"] == 3 * 32
+        next(large)
+        assert waiting.poll(lambda: buffer.stats()["sampled"] == 3 * 32 + 3 * 512, PATIENCE)
+
+
+def test_small_batch_is_sent_one_ahead_unless_that_would_wait(gpu):
+    limit, before = sr.RateLimit(1, min_size=10, slack=9), set(loader_threads())
+    with numbered_buffer(10, rate_limit=limit) as buffer, sr.Loader(buffer, 8) as loader:
+        batches = [next(loader)]
+        assert len(gpu.copies) == 2
+        batches.append(next(loader))  # The limit allows no third.
+        assert len(gpu.copies) == 2 and buffer.stats()["sampled"] == 16
+        add_episode(buffer, 20)
+        batches.append(next(loader))
+        assert len(gpu.copies) == 4 and set(loader_threads()) <= before
+
+        assert [contents(x) for x in batches] == [contents(buffer.get(x.ids)) for x in batches]
+
+
+def test_loader_keeps_no_closed_buffer_in_memory():
+    buffer = numbered_buffer(10)
+    store = weakref.ref(buffer._handle.store())
+    gc.disable()
+    try:
+        with sr.Loader(buffer, 4, device="cpu", threads=2, cache_bytes=PLENTY) as loader:
+            batch = next(loader)
+            buffer.close()
+            assert store() is None and len(batch.ids) == 4
+    finally:
+        gc.enable()
+
+
+def test_closing_the_buffer_ends_the_loop_with_an_error(buffer, any_size):
     with sr.Loader(buffer, 4) as loader:
         next(loader)
         buffer.close()
@@ -179,7 +269,7 @@ def test_closing_the_buffer_ends_the_loop_with_an_error(buffer):
             list(itertools.islice(loader, 10))
 
 
-def test_closed_loader_has_no_thread_and_refuses_use(buffer):
+def test_closed_loader_has_no_thread_and_refuses_use(buffer, threaded):
     before = set(loader_threads())
     with sr.Loader(buffer, 4) as loader:
         next(loader)
@@ -191,7 +281,7 @@ def test_closed_loader_has_no_thread_and_refuses_use(buffer):
         next(loader)
 
 
-def test_loader_dropped_without_close_stops_its_thread(buffer):
+def test_loader_dropped_without_close_stops_its_thread(buffer, threaded):
     before = set(loader_threads())
     for _ in sr.Loader(buffer, 4):
         (thread,) = set(loader_threads()) - before
@@ -201,15 +291,32 @@ def test_loader_dropped_without_close_stops_its_thread(buffer):
     assert not thread.is_alive()
 
 
+def test_dropped_loader_stops_its_thread_although_an_error_waits_for_next(buffer, threaded):
+    before, loader = set(loader_threads()), sr.Loader(buffer, 4, beta=lambda n: 0.4 / (1 - n))
+    next(loader)
+    (thread,) = set(loader_threads()) - before
+    loader._prefetcher._ahead[-1].wait()
+    gc.disable()
+    try:
+        del loader
+        thread.join(PATIENCE)
+    finally:
+        gc.enable()
+
+    assert not thread.is_alive()
+
+
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_close_ends_a_rate_limit_wait(starved, prefetch):
-    loader = sr.Loader(starved, 4, prefetch=prefetch, beta=then(lambda: loader.close()))
+def test_close_ends_a_rate_limit_wait(starved, prefetch, transform):
+    loader = sr.Loader(
+        starved, 4, prefetch=prefetch, transform=transform, beta=then(lambda: loader.close())
+    )
 
     with pytest.raises(sr.ClosedError):
         next(loader)
 
 
-def test_close_returns_while_a_prefetch_waits_for_writers():
+def test_close_returns_while_a_prefetch_waits_for_writers(threaded):
     with numbered_buffer(10, rate_limit=sr.RateLimit(1, min_size=10, slack=1)) as buffer:
         second_draw = threading.Event()
 
@@ -237,11 +344,11 @@ def test_rate_limit_timeout_surfaces_in_the_caller():
         next(loader)
 
 
-def test_ctrl_c_ends_a_rate_limit_wait_and_the_loader_goes_on(starved):
+def test_ctrl_c_ends_a_rate_limit_wait_and_the_loader_goes_on(starved, transform):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with sr.Loader(
-            starved, 4, beta=then(lambda: os.kill(os.getpid(), signal.SIGINT))
+            starved, 4, transform=transform, beta=then(lambda: os.kill(os.getpid(), signal.SIGINT))
         ) as loader:
             with pytest.raises(KeyboardInterrupt):
                 next(loader)
@@ -252,7 +359,7 @@ def test_ctrl_c_ends_a_rate_limit_wait_and_the_loader_goes_on(starved):
         signal.signal(signal.SIGINT, previous)
 
 
-def test_alarm_of_the_calling_thread_ends_its_wait(starved):
+def test_alarm_of_the_calling_thread_ends_its_wait(starved, transform):
     failed = threading.Event()
 
     def check():
@@ -260,14 +367,14 @@ def test_alarm_of_the_calling_thread_ends_its_wait(starved):
             raise sr.CollectorError("a collector failed")
 
     with (
-        sr.Loader(starved, 4, beta=then(failed.set)) as loader,
+        sr.Loader(starved, 4, transform=transform, beta=then(failed.set)) as loader,
         waiting.alarm(check),
         pytest.raises(sr.CollectorError),
     ):
         next(loader)
 
 
-def test_alarm_is_heard_although_batches_are_ready(buffer):
+def test_alarm_is_heard_although_batches_are_ready(buffer, threaded):
     def check():
         raise sr.CollectorError("a collector failed")
 

@@ -25,18 +25,13 @@ from support.rows import NUMBERED, add_episode, numbered_buffer, values_of
 
 import shmreplay as sr
 from shmreplay.memory import room
-from shmreplay.sampling import gathering
+from shmreplay.sampling.gather import Gather
 
 
 @pytest.fixture
 def buffer():
     with numbered_buffer(5, 20, 75) as buffer:
         yield buffer
-
-
-@pytest.fixture
-def any_batch_is_shared(monkeypatch):
-    monkeypatch.setattr(gathering, "_SHARED_BYTES", 1)
 
 
 def first_ids(source, count=4, **options):
@@ -81,7 +76,7 @@ def test_without_prefetch_next_itself_draws_and_sees_the_last_update():
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_several_threads_may_take_from_one_loader(make_buffer, prefetch):
+def test_several_threads_may_take_from_one_loader(make_buffer, any_size, prefetch):
     buffer = Film(make_buffer).play(100)
     options = {"device": "cpu", "prefetch": prefetch, "cache_bytes": 4000, "seed": by_number}
 
@@ -91,7 +86,7 @@ def test_several_threads_may_take_from_one_loader(make_buffer, prefetch):
     assert all(contents(plain_draw(buffer, 8, number)) in taken for number in range(30))
 
 
-def test_n_step_gamma_and_seed_may_follow_the_batch_number(buffer):
+def test_n_step_gamma_and_seed_may_follow_the_batch_number(buffer, any_size):
     schedules = {
         "n_step": lambda n: 3 - n,
         "gamma": lambda n: 0.9 - n / 10,
@@ -135,14 +130,15 @@ def test_batches_of_a_seeded_buffer_depend_on_no_other_call(buffer, tmp_path, ca
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_batches_of_a_seeded_buffer_depend_on_no_earlier_error(buffer, prefetch, wrapped):
     with numbered_buffer() as twin:
-        source = types.SimpleNamespace(sample=lambda size: twin.sample(size)) if wrapped else twin
-        with sr.Loader(source, 16, device="numpy", prefetch=prefetch) as loader:
+        own = types.SimpleNamespace(sample=lambda size, seed: twin.sample(size, seed=seed))
+        source, seed = (own, 7) if wrapped else (twin, None)
+        with sr.Loader(source, 16, device="numpy", prefetch=prefetch, seed=seed) as loader:
             for _ in range(3):
                 with pytest.raises(sr.EmptyError):
                     next(loader)
             add_episode(twin, 100)
 
-            assert [next(loader).ids.tolist() for _ in range(4)] == first_ids(buffer)
+            assert [next(loader).ids.tolist() for _ in range(4)] == first_ids(buffer, seed=seed)
 
 
 @pytest.mark.parametrize("seed", [None, 7])
@@ -174,7 +170,9 @@ def test_loaders_of_one_buffer_differ_and_leave_its_own_draws_alone(buffer):
 @pytest.mark.parametrize(
     "sampling", [{"n_step": 3, "gamma": 0.9, "future": sr.Future()}, {"length": 4, "burn_in": 1}]
 )
-def test_threads_give_the_same_batches(make_buffer, any_batch_is_shared, threads, sampling):
+def test_threads_give_the_same_batches(
+    make_buffer, any_batch_is_shared, threaded, threads, sampling
+):
     packed = sr.Frames(SCREEN.shape, stack=4, compress=True)
     mix = sr.Mix([Film(make_buffer).play(9, 50), Film(make_buffer, screen=packed).play(60, 3)])
     before = set(loader_threads())
@@ -191,14 +189,20 @@ def test_threads_give_the_same_batches(make_buffer, any_batch_is_shared, threads
 def test_error_in_a_copying_thread_reaches_the_caller(
     buffer, any_batch_is_shared, monkeypatch, prefetch
 ):
-    plan_for, failures = gathering.plan_for, [MemoryError("no plan")]
+    prepare, failures = Gather.__init__, [MemoryError("no plan")]
 
-    def fails_once_in_a_helper(*arguments):
-        if threading.current_thread().name.endswith("copy") and failures:
-            raise failures.pop()
-        return plan_for(*arguments)
+    def fails_once_in_a_helper(gather, *arguments):
+        prepare(gather, *arguments)
+        copy = gather.copy
 
-    monkeypatch.setattr(gathering, "plan_for", fails_once_in_a_helper)
+        def failing(*arguments):
+            if threading.current_thread().name.endswith("copy") and failures:
+                raise failures.pop()
+            return copy(*arguments)
+
+        gather.copy = failing
+
+    monkeypatch.setattr(Gather, "__init__", fails_once_in_a_helper)
     with sr.Loader(buffer, 8, device="numpy", threads=2, prefetch=prefetch) as loader:
         with pytest.raises(MemoryError, match="no plan"):
             next(loader)
@@ -289,7 +293,7 @@ def test_shares_of_a_mix_may_change_under_a_loader(make_buffer):
 
 
 @pytest.mark.parametrize("device", ["numpy", "cpu"])
-def test_stats_count_what_was_yielded(buffer, device):
+def test_stats_count_what_was_yielded(buffer, threaded, device):
     def slowly(number):
         time.sleep(0.02 * (number == 0))
         return 0.4
@@ -304,7 +308,9 @@ def test_stats_count_what_was_yielded(buffer, device):
     assert stats == {"batches": 3, "bytes_sent": 3 * 10 * (3 * 8 + 4 + 1 + 4)}
 
 
-def test_prefetch_or_cache_that_would_fill_the_memory_is_refused(make_buffer, monkeypatch):
+def test_prefetch_or_cache_that_would_fill_the_memory_is_refused(
+    make_buffer, monkeypatch, threaded
+):
     buffer = Film(make_buffer, 10**5, screen=sr.Frames((4, 64, 64), stack=4, compress=True)).play(5)
     monkeypatch.setattr(room, "free_memory", lambda: 2**29)
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from support.learners import LEARNERS, wrong_batches
-from support.loading import PLENTY, Film, by_number, contents, goal_reward, plain_draw
+from support.loading import PLENTY, SCREEN, Film, by_number, contents, goal_reward, plain_draw
 from support.processes import wait_until
 from support.rows import numbered_buffer
 
 import shmreplay as sr
-from shmreplay.learn import cuda
+from shmreplay.learn.cache import Cache
 
 CYCLES_PER_SECOND = 2e9
 COPY_DELAY = 0.005  # Far longer than the host takes to hand over a batch and draw the next.
@@ -29,7 +29,7 @@ def stall(seconds=0.5):
 @pytest.fixture(params=[REAL, "lagging", CPU])
 def device(request, monkeypatch):
     if request.param == "real":
-        unpack, to = cuda.unpack, torch.Tensor.to
+        assemble, to = Cache.assemble, torch.Tensor.to
 
         def late_copy(tensor, *args, non_blocking=False, **options):
             if non_blocking and not tensor.is_cuda:
@@ -38,10 +38,10 @@ def device(request, monkeypatch):
 
         def late_stacks(*args):
             stall(COPY_DELAY)
-            return unpack(*args)
+            return assemble(*args)
 
         monkeypatch.setattr(torch.Tensor, "to", late_copy)
-        monkeypatch.setattr(cuda, "unpack", late_stacks)
+        monkeypatch.setattr(Cache, "assemble", late_stacks)
     elif request.param == "lagging":
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
         request.getfixturevalue("gpu")
@@ -56,8 +56,8 @@ def wait_for(device):
 @pytest.mark.parametrize("device", [REAL, CPU], indirect=True)
 @pytest.mark.parametrize("options", [{}, {"prefetch": 0}, {"cache_bytes": 3000}], ids=str)
 @pytest.mark.parametrize("learner", LEARNERS)
-def test_batches_hold_the_rows_of_their_ids(make_buffer, device, learner, options):
-    buffer = Film(make_buffer).play(100, 100)
+def test_batches_hold_the_rows_of_their_ids(make_buffer, device, any_size, learner, options):
+    buffer = Film(make_buffer, screen=SCREEN, state=sr.Field(5)).play(100, 100)
 
     assert wrong_batches(buffer, learner, device, stall, **options) == 0
 
@@ -66,15 +66,20 @@ def test_batches_hold_the_rows_of_their_ids(make_buffer, device, learner, option
 @pytest.mark.parametrize(
     "sampling",
     [
-        {"n_step": 2, "gamma": 0.5, "future": sr.Future(), "hindsight": sr.Hindsight(goal_reward)},
+        {
+            "n_step": 2,
+            "gamma": 0.5,
+            "future": sr.Future(),
+            "hindsight": sr.Hindsight(goal_reward, terminated="stored"),
+        },
         {"length": None, "by": "episode", "burn_in": 1},
     ],
     ids=["transitions", "episodes"],
 )
 def test_every_dtype_and_attribute_arrives_bit_for_bit(make_buffer, device, sampling, cache_bytes):
     dtypes = ["bool", "uint8", "int16", "uint32", "int64", "float16", "float32", "float64"]
-    parts = {f"{x} frames": sr.Frames((3, 2), x, stack=2, axis=-1) for x in dtypes}
-    parts |= {x: sr.Field(3, x) for x in dtypes[1:]} | {"screen": sr.Frames((4, 8), stack=4)}
+    parts = {f"{x} frames": sr.Frames((9, 2), x, stack=2, axis=-1) for x in dtypes}
+    parts |= {x: sr.Field(9, x) for x in dtypes[1:]} | {"screen": sr.Frames((4, 8), stack=4)}
     films = [Film(make_buffer, seed=seed, priority=sr.Proportional(), **parts) for seed in (0, 1)]
     mix = sr.Mix([film.play(3, 20, 9) for film in films])
 
@@ -130,26 +135,30 @@ def test_priorities_are_those_at_the_call_and_are_applied_in_order(make_buffer, 
 
 
 @pytest.mark.cuda
-def test_learner_is_never_made_to_wait_for_its_own_stream(make_buffer):
+def test_learner_waits_for_its_own_stream_only_when_it_is_far_ahead(make_buffer):
     buffer = Film(make_buffer, priority=sr.Proportional()).play(100)
 
-    def steps():
-        for batch in itertools.islice(loader, 5):
+    def steps(count):
+        for batch in itertools.islice(loader, count):
             loader.update_priorities(batch.ids, batch["reward"].abs())
 
     with sr.Loader(buffer, 32, cache_bytes=PLENTY) as loader:
         stall(0.5)
-        steps()  # The first use of a kernel or of new memory may wait for the whole device.
+        steps(5)  # The first use of a kernel or of new memory may wait for the whole device.
         torch.cuda.synchronize()
         stall(3)
-        steps()
-
-        assert not torch.cuda.current_stream().query()
+        (stalled := torch.cuda.Event()).record()
+        steps(2)
+        assert not stalled.query()
+        steps(2)
+        assert stalled.query()
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("cache_bytes", [0, PLENTY])
-def test_graph_is_captured_while_the_loader_pins_allocates_and_waits(make_buffer, cache_bytes):
+def test_graph_is_captured_while_the_loader_pins_allocates_and_waits(
+    make_buffer, threaded, cache_bytes
+):
     buffer, capturing = Film(make_buffer).play(100), []
 
     def seed(number):

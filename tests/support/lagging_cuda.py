@@ -70,6 +70,20 @@ class Event:
             stream.run(position)
 
 
+class CurrentDevice:
+    """Like torch's, it makes no context on the device that it goes back to."""
+
+    def __init__(self, gpu, index):
+        self.gpu, self.index = gpu, index
+
+    def __enter__(self):
+        self.previous = self.gpu.current_device()
+        self.gpu._set_device(self.index)
+
+    def __exit__(self, *exception):
+        self.gpu._thread.device = self.previous
+
+
 class Block:
     def __init__(self, nbytes, stream):
         self.bytes = np.full(nbytes, GARBAGE, np.uint8)
@@ -98,13 +112,16 @@ class LaggingCuda:
         self.unpinned = 0
         self.blocks = {}  # By address.
         self.copies = []  # The device, stream and size of each from the host.
+        self.contexts = set()  # The devices on which a call would have made one.
         self.default_stream = Stream(self)
         self._thread = threading.local()
         for name, stand_in in {
             "is_available": lambda: True,
             "device_count": lambda: 2,
-            "current_device": lambda: getattr(self._thread, "device", 0),
-            "set_device": lambda to: setattr(self._thread, "device", getattr(to, "index", to)),
+            "current_device": self.current_device,
+            "set_device": self._set_device,
+            "device": lambda device: CurrentDevice(self, device.index),
+            "set_stream": self._set_stream,
             "current_stream": self.current_stream,
             "synchronize": lambda: self.current_stream().run(),
             "stream": self._use_stream,
@@ -122,12 +139,16 @@ class LaggingCuda:
             monkeypatch.setattr(torch.Tensor, name, stand_in)
         monkeypatch.setattr(torch, "empty", self._empty)
         monkeypatch.setattr(torch, "cat", self._queued(torch.cat, "cat"))
-        monkeypatch.setattr(cuda, "_driver", lambda: self)
+        monkeypatch.setattr(cuda, "_capture_mode_exchange", lambda: self._exchange_mode)
+        monkeypatch.setattr(cuda, "_streams", {})
+
+    def current_device(self):
+        return getattr(self._thread, "device", 0)
 
     def current_stream(self, device=None):
         return getattr(self._thread, "stream", self.default_stream)
 
-    def cuThreadExchangeStreamCaptureMode(self, pointer):
+    def _exchange_mode(self, pointer):
         if self.without != "cuThreadExchangeStreamCaptureMode":
             self._thread.mode, pointer._obj.value = pointer._obj.value, self.capture_mode()
 
@@ -135,6 +156,7 @@ class LaggingCuda:
         return getattr(self._thread, "mode", GLOBAL_MODE)
 
     def unsafe_call(self):
+        self.contexts.add(self.current_device())
         if self.capturing and self.capture_mode() == GLOBAL_MODE:
             self.faults.append("another thread's capture is invalidated")
 
@@ -145,6 +167,14 @@ class LaggingCuda:
         target = self._raw(result)
         self.current_stream().work.append(lambda: _copy(target, values))
         return result
+
+    def _set_device(self, device):
+        self._thread.device = getattr(device, "index", device)
+        self.contexts.add(self._thread.device)
+
+    def _set_stream(self, stream):
+        self._thread.stream = stream
+        self.contexts.add(self.current_device())
 
     @contextlib.contextmanager
     def _use_stream(self, stream):
@@ -178,10 +208,10 @@ class LaggingCuda:
         if not (args and isinstance(args[0], torch.device) and args[0].type == "cuda"):
             return _to(tensor, *args, **options)
         assert options == {"non_blocking": True}
-        address = tensor.untyped_storage().data_ptr()
-        slab = next(slab for slab in reversed(self.pinned) if slab.ctypes.data == address)
-        self.copies.append((args[0], self.current_stream(), len(tensor)))
-        return self.compute(slab[: len(tensor)])
+        offsets = ((tensor.data_ptr() - memory.ctypes.data, memory) for memory in self.pinned)
+        (source,) = [x[at : at + tensor.nbytes] for at, x in offsets if 0 <= at < len(x)]
+        self.copies.append((args[0], self.current_stream(), tensor.nbytes))
+        return self.compute(torch.from_numpy(source).view(tensor.dtype).view(tensor.shape))
 
     def _cpu(self, tensor):
         if not tensor.is_cuda:

@@ -7,6 +7,7 @@ import torch
 
 import shmreplay as sr
 from shmreplay.batch import map_arrays
+from shmreplay.learn import cuda
 from support.loading import contents
 
 BATCHES = 12
@@ -31,7 +32,12 @@ def reads_each_batch_at_once(loader, stall):
 
 def drops_batches_before_its_kernels_run(loader, stall):
     stall()
-    return [read(batch) for batch in itertools.islice(loader, BATCHES)]
+    results = []
+    for _ in range(BATCHES):
+        results.append(read(next(loader)))
+        for stream in cuda._streams.values():  # Here it is the copies that are quick.
+            stream.synchronize()
+    return results
 
 
 def closes_with_a_copy_in_flight(loader, stall):

@@ -1,7 +1,8 @@
 """Which frame each slot of a cache holds: hash tables with chains, private to one thread.
 
 Ids are unique only within a ring, so each `owner`, the number of a ring among those that share the
-slots, has buckets of its own. Slot 0 stands for padding, and so also ends a chain.
+slots, has buckets of its own. Slot 0 stands for padding, and so also ends a chain. The plain fields
+of a row count as one frame, whose id is the row's stamp.
 """
 
 import numpy as np
@@ -88,11 +89,11 @@ def assign_slots(
     owner: int,
     stacks: np.ndarray,
     ids: np.ndarray,
-    cells: np.ndarray,
+    positions: np.ndarray,
     new_frames: np.ndarray,
     new_slots: np.ndarray,
 ) -> int:
-    """Replace the frame ids in `stacks` by slots, for the whole rows at `cells`, or for all.
+    """Replace the frame ids in `stacks` by slots, for the whole rows at `positions`, or for all.
 
     Frames that had none are listed with their new slots; returns how many. Once the batch uses
     every slot, further frames get the numbers that follow, and do not enter the table.
@@ -102,18 +103,18 @@ def assign_slots(
     keys, bits, batch, taken = cache.keys, cache.bucket_bits, cache.batch, cache.taken
     buckets = cache.buckets + (owner << bits) * _BUCKET_BYTES
     words = int64s(address_of(stacks))  # Quicker than an array, whose index may be negative.
-    stack, total = len(stacks) // len(ids), len(cells) if len(cells) else len(ids)
+    stack, total = len(stacks) // len(ids), len(positions) if len(positions) else len(ids)
     for start in range(0, total, _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, total)
-        for position in range(start, stop):  # A short loop lets the cache misses overlap.
-            cell = cells[position] if len(cells) else position
-            for index in range(cell * stack, (cell + 1) * stack):
+        for turn in range(start, stop):  # A short loop lets the cache misses overlap.
+            place = positions[turn] if len(positions) else turn
+            for index in range(place * stack, (place + 1) * stack):
                 prefetch(keys + int32s(_bucket(buckets, bits, words[index]))[0] * _KEY_BYTES)
-        for position in range(start, stop):
-            cell = cells[position] if len(cells) else position
-            if ids[cell] < 0:  # Padding is zero already, and a torn row's frame ids are garbage.
+        for turn in range(start, stop):
+            place = positions[turn] if len(positions) else turn
+            if ids[place] < 0:  # Padding is zero already, and a torn row's frame ids are garbage.
                 continue
-            for index in range(cell * stack, (cell + 1) * stack):
+            for index in range(place * stack, (place + 1) * stack):
                 frame = words[index]
                 bucket = _bucket(buckets, bits, frame)
                 slot = np.int64(int32s(bucket)[0])
@@ -125,7 +126,7 @@ def assign_slots(
                 else:
                     slot = taken = taken + 1
                     if taken < cache.slot_count:
-                        slot = _enter(cache, bucket, owner, frame, ids[cell])
+                        slot = _enter(cache, bucket, owner, frame, ids[place])
                     new_frames[count], new_slots[count] = frame, slot
                     count += 1
                 words[index] = slot

@@ -1,4 +1,4 @@
-"""With `cache_bytes` the batches are the same, and each frame is sent once."""
+"""With `cache_bytes` the batches are the same, and each frame or row is sent once."""
 
 import itertools
 
@@ -20,11 +20,12 @@ from support.loading import (
 from support.processes import Child
 
 import shmreplay as sr
-from shmreplay.learn import frame_table
-from shmreplay.sampling import gathering
+from shmreplay.learn import cache, transfer
 from shmreplay.store.context import Rings
 
 PACKED = sr.Frames((4, 6, 8), stack=4, compress=True)
+VECTOR = sr.Field(6)
+N_STEP = {"n_step": 3, "gamma": 0.9}
 CACHE_SIZES = [1, FRAME_BYTES, 2 * FRAME_BYTES, 30 * FRAME_BYTES, 150 * FRAME_BYTES, PLENTY]
 
 PARTS = {
@@ -39,18 +40,27 @@ PARTS = {
         "right": PACKED,
         "depth": sr.Frames((5, 3), "uint16", stack=3, axis=1),
         "state": sr.Frames(3, "float64", stack=3),
+        "joints": sr.Field((2, 5)),
+        "touch": sr.Field(11, "uint8"),
     },
     "stacked goals": dict.fromkeys(["screen", "achieved_goal", "desired_goal"], SCREEN),
     "no frames": {"state": sr.Field(3)},
+    "wide goals": dict.fromkeys(["achieved_goal", "desired_goal"], sr.Field(2, "int64")),
 }
 SAMPLING = {
-    "n-step": {"n_step": 3, "gamma": 0.9},
+    "n-step": N_STEP,
     "padded windows": {"length": 5, "burn_in": 2},
     "whole windows": {"length": 3, "pad": False},
     "episodes": {"length": None, "by": "episode"},
     "future": {"future": sr.Future()},
     "future alone": {"keys": ["reward"], "future": sr.Future(["obs"], steps=2)},
-    "hindsight": {"hindsight": sr.Hindsight(goal_reward), "n_step": 2, "gamma": 0.9},
+    "hindsight": {
+        "hindsight": sr.Hindsight(goal_reward, terminated="stored"),
+        "n_step": 2,
+        "gamma": 0.9,
+    },
+    "new ends": {"hindsight": sr.Hindsight(goal_reward, terminated=goal_reward), **N_STEP},
+    "n-step and future": {"future": sr.Future(["next_obs"]), **N_STEP},
     "one of the twins": {"keys": ["next_obs"], "replace": False},
 }
 
@@ -67,11 +77,14 @@ def assert_same_as_plain_draws(source, films, device, cache_bytes, rounds=8, **s
         assert contents(batch) == contents(expected)
 
 
+@pytest.mark.parametrize("screen", [SCREEN, VECTOR], ids=["frames", "rows"])
 @pytest.mark.parametrize("cache_bytes", CACHE_SIZES)
-def test_cache_of_any_size_gives_the_plain_batches(make_buffer, cpu_or_lagging, cache_bytes):
-    film = Film(make_buffer, priority=sr.Proportional())
+def test_cache_of_any_size_gives_the_plain_batches(
+    make_buffer, cpu_or_lagging, cache_bytes, screen
+):
+    film = Film(make_buffer, priority=sr.Proportional(), screen=screen)
 
-    assert_same_as_plain_draws(film.buffer, [film], cpu_or_lagging, cache_bytes, 12)
+    assert_same_as_plain_draws(film.buffer, [film], cpu_or_lagging, cache_bytes, 12, **N_STEP)
 
 
 @pytest.mark.parametrize("parts", PARTS.values(), ids=PARTS)
@@ -84,10 +97,12 @@ def test_frames_of_any_layout_are_stacked_as_declared(make_buffer, cpu_or_laggin
 
 @pytest.mark.parametrize("sampling", SAMPLING.values(), ids=SAMPLING)
 @pytest.mark.parametrize("cache_bytes", [40 * FRAME_BYTES, PLENTY])
-def test_every_way_of_drawing_gives_the_plain_batches(make_buffer, sampling, cache_bytes):
+def test_every_way_of_drawing_gives_the_plain_batches(
+    make_buffer, cpu_or_lagging, sampling, cache_bytes
+):
     film = Film(make_buffer, **PARTS["several"])
 
-    assert_same_as_plain_draws(film.buffer, [film], "cpu", cache_bytes, 5, **sampling)
+    assert_same_as_plain_draws(film.buffer, [film], cpu_or_lagging, cache_bytes, 3, **sampling)
 
 
 @pytest.mark.parametrize("sampling", [{}, *(SAMPLING[x] for x in ("future", "episodes"))])
@@ -101,15 +116,96 @@ def test_buffers_of_a_mix_keep_their_frames_apart(make_buffer, other, sampling):
     assert_same_as_plain_draws(mix, films, "cpu", PLENTY, 4, **sampling)
 
 
+@pytest.mark.parametrize("sampling", [N_STEP, {"length": 3}, {"future": sr.Future()}])
+def test_buffers_of_a_mix_keep_their_rows_apart(make_buffer, cpu_or_lagging, sampling):
+    films = [Film(make_buffer, seed=seed, state=VECTOR) for seed in (0, 1)]
+    mix = sr.Mix([films[0].buffer, films[1].buffer, films[0].buffer])
+
+    assert_same_as_plain_draws(mix, films, cpu_or_lagging, 9000, 4, **sampling)
+
+
+@pytest.mark.parametrize("sampling", [{}, N_STEP, {"length": 3}])
+def test_mutable_fields_and_summed_rewards_travel_with_each_batch(
+    make_buffer, cpu_or_lagging, sampling
+):
+    fields = {"obs": VECTOR, "reward": sr.Field(3), "done": sr.Field((), bool)}
+    buffer, rng = (
+        make_buffer(20, fields | {"state": sr.Field(5, mutable=True)}),
+        np.random.default_rng(0),
+    )
+    ids = buffer.extend(
+        obs=rng.random((20, 6)),
+        reward=rng.random((20, 3)),
+        done=np.zeros(20),
+        state=np.zeros((20, 5)),
+    )
+    options = {"device": cpu_or_lagging, "prefetch": 0, "cache_bytes": PLENTY, "seed": by_number}
+
+    with sr.Loader(buffer, 16, **options, **sampling) as loader:
+        for number in range(3):
+            buffer.update(ids, state=rng.random((20, 5)))
+            assert contents(next(loader)) == contents(plain_draw(buffer, 16, number, **sampling))
+    with pytest.raises(ValueError, match="would keep nothing"):
+        sr.Loader(buffer, 16, keys=["state", "reward"], gamma=0.9, **options)
+
+
+def test_each_row_is_sent_once_while_the_ring_wraps(make_buffer):
+    film, episode = Film(make_buffer, 1000, state=sr.Field(100), touch=sr.Field(9, "u1")), 100
+    film.play(*[episode] * 10)
+    options = {"device": "cpu", "prefetch": 0, "cache_bytes": PLENTY, **N_STEP}
+
+    with sr.Loader(film.buffer, 200, **options) as loader:
+
+        def rows_sent_for(episodes):
+            before = loader.stats()["bytes_sent"]
+            for _ in range(episodes):
+                film.play(episode)
+                list(itertools.islice(loader, 4))
+            # Two indexes, four goals, the reward, the flag, the weight, the discount and the steps.
+            beside_rows = 4 * episodes * 200 * (2 * 8 + 4 * 8 + 4 + 1 + 4 + 4 + 8)
+            return (loader.stats()["bytes_sent"] - before - beside_rows) / (2 * 409 + 8)
+
+        rows_sent_for(15)
+        assert rows_sent_for(20) / (20 * episode) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("cache_bytes", [10 * FRAME_BYTES, PLENTY])
+@pytest.mark.parametrize("sampling", [N_STEP, {"length": 3}, SAMPLING["future"]])
+def test_row_is_drawn_anew_if_it_goes_before_its_wide_fields_are_read(
+    make_buffer, monkeypatch, cache_bytes, sampling
+):
+    film, assign, laps = Film(make_buffer, 40, state=VECTOR), cache._Table.assign, [25]
+
+    def overtaken(*arguments):
+        film.play(*laps)
+        laps.clear()
+        return assign(*arguments)
+
+    film.play(40)
+    monkeypatch.setattr(cache._Table, "assign", overtaken)
+    options = {"device": "cpu", "prefetch": 0, "cache_bytes": cache_bytes}
+    with sr.Loader(film.buffer, 16, **options, **sampling) as loader:
+        batches = [on_host(next(loader)) for _ in range(3)]
+
+    for batch in batches:
+        real = batch.ids >= 0
+        stored = film.buffer.get(batch.ids[real], **(N_STEP if sampling is N_STEP else {}))
+        for name in ("obs", "next_obs"):
+            assert np.array_equal(batch[name]["state"][real], stored[name]["state"])
+        if batch.future:
+            later = film.buffer.get(batch.ids + batch.offset)
+            assert np.array_equal(batch.future["obs"]["state"], later["obs"]["state"])
+
+
 def test_count_of_batches_may_run_out_and_start_again(make_buffer, monkeypatch):
-    monkeypatch.setattr(frame_table, "MAX_BATCHES", 2)
+    monkeypatch.setattr(cache, "MAX_BATCHES", 2)
     film = Film(make_buffer)
 
     assert_same_as_plain_draws(film.buffer, [film], "cpu", 70 * FRAME_BYTES, 12)
 
 
 def test_threads_share_the_reading_of_missing_frames(make_buffer, cpu_or_lagging, monkeypatch):
-    monkeypatch.setattr(gathering, "_SHARED_BYTES", 64)
+    monkeypatch.setattr(transfer, "_SHARED_BYTES", 64)
     buffer = Film(make_buffer, **PARTS["several"]).play(50, 50)
     options = {"device": cpu_or_lagging, "cache_bytes": 5000, "threads": 3, "seed": by_number}
 
@@ -149,9 +245,8 @@ def test_cache_takes_no_more_than_it_is_given_or_can_fill(make_buffer, gpu):
         assert all(block.marks is not None for block in gpu.blocks.values())
         return held
 
-    assert 99_000 < device_bytes(100_000) < 100_000 + 3 * 512  # The allocator rounds up.
-    assert device_bytes(2**40) < 10_000 * 10 * 2 * FRAME_BYTES
-    assert device_bytes(100_000, keys=["reward"]) == 0
+    assert 99_000 < device_bytes(100_000) < 100_000 + 6 * 512  # The allocator rounds up.
+    assert device_bytes(2**40) < 10_000 * (10 * 2 * FRAME_BYTES + 1.1 * 2 * 51)
 
 
 @pytest.mark.parametrize("screen", [SCREEN, PACKED], ids=["plain", "compressed"])
@@ -208,13 +303,17 @@ def test_frames_of_a_draw_that_failed_are_not_taken_for_sent(make_buffer, cpu_or
         return goal_reward(achieved, desired, info) if next(calls) != 1 else 1 / 0
 
     options = {"device": cpu_or_lagging, "cache_bytes": PLENTY, "seed": by_number}
-    with sr.Loader(buffer, 8, hindsight=sr.Hindsight(fails_once), **options) as loader:
+    with sr.Loader(
+        buffer, 8, hindsight=sr.Hindsight(fails_once, terminated="stored"), **options
+    ) as loader:
         next(loader)
         with pytest.raises(ZeroDivisionError):
             next(loader)
 
         for number in (1, 2, 3):
-            expected = buffer.sample(8, seed=number, hindsight=sr.Hindsight(goal_reward))
+            expected = buffer.sample(
+                8, seed=number, hindsight=sr.Hindsight(goal_reward, terminated="stored")
+            )
             assert contents(next(loader)) == contents(expected)
 
 
@@ -229,15 +328,19 @@ def test_editing_a_batch_leaves_the_cache_alone_whatever_mode_began_it(make_buff
             batch["obs"]["screen"].zero_()
 
 
-@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize(
+    "frames",
+    [sr.Frames((2, 8), "int64", stack=2, compress=x) for x in (False, True)]
+    + [sr.Field((2, 8), "int64")],
+    ids=["plain", "compressed", "rows"],
+)
 @pytest.mark.parametrize(
     ("sampling", "cache_bytes"),
     [({"n_step": 3, "gamma": self_checking.GAMMA}, PLENTY), ({"length": 4, "burn_in": 1}, 3000)],
 )
 def test_no_wrong_row_beside_a_process_that_laps_the_ring(
-    make_buffer, cpu_or_lagging, compress, sampling, cache_bytes
+    make_buffer, cpu_or_lagging, threaded, frames, sampling, cache_bytes
 ):
-    frames = sr.Frames((2, 8), "int64", stack=2, compress=compress)
     buffer = make_buffer(256, self_checking.fields() | {"obs": frames, "next_obs": frames})
     period = self_checking.rows(1, np.arange(self_checking.period(1)))
     buffer.extend(period)
