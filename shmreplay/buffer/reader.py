@@ -279,16 +279,16 @@ class Cursor:
                 self._catch_up()
                 if not queue.peek(ids):
                     return None
-                kept = queue.next_kept(count) if self._kept else (NO_INTS, NO_INTS)
+                places, kept = queue.next_kept(count) if self._kept else (NO_INTS, NO_INTS)
                 # A device's cache could not read the rows that are kept here.
-                if fetched := fetcher.fetch(ids, by_id=not len(kept[0])):
+                if fetched := fetcher.fetch(ids, by_id=not len(kept)):
                     break
                 margin = self._outrun_writers(margin)
             layout, arrays = fetched
             arrays[layout.weights].fill(1)
             if isinstance(queue, WindowQueue):
                 queue.describe(*(arrays[layout.attributes[name]] for name in ("mask", "first")))
-            any_kept = self._kept and self._put_kept(*kept, ids, arrays)
+            any_kept = self._kept and self._put_kept(places, kept, ids, arrays)
             batch = fetcher.destination.finish(layout, fetcher.slab, ids, None)
             self._move_past(ids)
             if any_kept:

@@ -7,14 +7,18 @@ distribution over the other rows as it was.
 import itertools
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from shmreplay.errors import EmptyError
 from shmreplay.kernels.tables import LOST
 from shmreplay.sampling.gather import Copy
+from shmreplay.sampling.options import Options
 from shmreplay.sampling.selectors import Masses, Selector
-from shmreplay.sampling.source import Source
+from shmreplay.sampling.slab import Layout
+from shmreplay.sampling.source import Destination, Source, Sources
+from shmreplay.schema.leaves import Schema
 from shmreplay.store import pacing
 from shmreplay.store.store import Store
 from shmreplay.support.arrays import NO_INTS
@@ -25,6 +29,17 @@ _ROUNDS_PER_SCAN = 8
 # a tiny ring for a moment.
 _SHORTAGES, _SHORTAGE_SECONDS = 4, 0.05
 _GIVE_UP_ROUNDS, _GIVE_UP_SECONDS = 64, 2.0
+
+
+class Prepared(Protocol):
+    """What the fillers of a batch use of its `Plan`."""
+
+    options: Options
+    schema: Schema
+    layout: Layout
+    parts: "list[Part]"
+    sources: Sources
+    destination: Destination
 
 
 class Part:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from shmreplay.kernels import draw
 from shmreplay.kernels.episodes import ANY_AHEAD, ANY_STEP, GIVEN
 from shmreplay.kernels.layout import MAX_ID
 from shmreplay.kernels.tables import LOST, PADDING
-from shmreplay.sampling.draw import Part
+from shmreplay.sampling.draw import Part, Prepared
 from shmreplay.sampling.options import GoalFunction
 from shmreplay.sampling.slab import Contents, Slab
 from shmreplay.schema import values
@@ -20,9 +20,6 @@ from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.schema.roles import NEXT_PREFIX
 from shmreplay.support.arrays import evenly
 from shmreplay.support.nested import Path, nest
-
-if TYPE_CHECKING:
-    from shmreplay.sampling.plan import Plan
 
 _WAYS = {"future": ANY_AHEAD, "final": GIVEN, "episode": ANY_STEP}
 _REWARD = ("reward",)
@@ -35,7 +32,7 @@ class Relabelling:
     The table's first line is the row that gives the goal, and the others are the steps.
     """
 
-    def __init__(self, plan: "Plan", parts: list[Part], slab: Slab, gamma: float) -> None:
+    def __init__(self, plan: Prepared, parts: list[Part], slab: Slab, gamma: float) -> None:
         assert plan.options.hindsight
         self._plan, self._batch, self._gamma = plan, slab, gamma
         self._hindsight = hindsight = plan.options.hindsight
@@ -101,7 +98,7 @@ class Relabelling:
         fields = [under + path for path in self._goal]
         fields += [self._flag.path] if self._flag and self._hindsight.terminated is None else []
         contents = Contents((1 + width, len(self._rows)), tuple(fields))
-        self._layout = self._plan.sampler.layout(self._plan.schema, contents)
+        self._layout = self._plan.sources.layout(self._plan.schema, contents)
         self._table, self._ids = self._layout.idle_slab(), np.full(contents.shape, PADDING)
 
     def _widen_for(self, columns: np.ndarray) -> int:
@@ -135,7 +132,8 @@ class Relabelling:
             self._set(self._flag.path, self._ends)
         if self._plan.options.returns:
             count, discount = len(self._rows), self._attribute("discount")
-            ends, items = self._ends.reshape(count, -1), discount[0].size
+            items = discount[0].size
+            ends: Any = self._ends.reshape(count, -1)
             ends = (
                 ends.repeat(items // ends.shape[1], 1) if items > 1 else ends.all(1, keepdims=True)
             )

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,14 +23,11 @@ from shmreplay.sampling.rows import Rows
 from shmreplay.sampling.selectors import Listed, Selector, Uniform
 from shmreplay.sampling.shares import Arrangement, split
 from shmreplay.sampling.slab import Contents
-from shmreplay.sampling.source import Source
+from shmreplay.sampling.source import Source, Sources
 from shmreplay.store import pacing, recovery
 from shmreplay.store.roles import check_roles
 from shmreplay.support import checks
 from shmreplay.support.arrays import INT64, NO_FLOATS
-
-if TYPE_CHECKING:
-    from shmreplay.sampling.sampler import Sampler
 
 _SHARES_STREAM = 7  # Of a seed. Those below it are the buffers'.
 _ATTEMPTS = 4
@@ -43,9 +40,9 @@ class Plan:
     """
 
     def __init__(
-        self, sampler: "Sampler", options: Options, shares: tuple[float, ...] | None = None
+        self, sampler: Sources, options: Options, shares: tuple[float, ...] | None = None
     ) -> None:
-        self.sampler, self.options, self.destination = sampler, options, sampler.destination
+        self.sources, self.options, self.destination = sampler, options, sampler.destination
         self._size = size = math.prod(options.shape)
         self._split = shares and split(shares, size)
         numbers = [number for number, share in enumerate(shares or [1]) if share]

@@ -1,17 +1,12 @@
 """Filling a batch with rows or n-step transitions, and with their later rows."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from shmreplay.kernels.episodes import ANY_AHEAD, GEOMETRIC, GIVEN
 from shmreplay.kernels.tables import LOST, PADDING
-from shmreplay.sampling.draw import Part
+from shmreplay.sampling.draw import Part, Prepared
 from shmreplay.sampling.hindsight import Relabelling
 from shmreplay.sampling.options import Future
-
-if TYPE_CHECKING:
-    from shmreplay.sampling.plan import Plan
 
 
 class Rows:
@@ -19,7 +14,7 @@ class Rows:
 
     __slots__ = ("_gamma", "_options", "_relabelling", "layout", "slab")
 
-    def __init__(self, plan: "Plan", parts: list[Part], gamma: float) -> None:
+    def __init__(self, plan: Prepared, parts: list[Part], gamma: float) -> None:
         self.layout, self._options, self._gamma = plan.layout, plan.options, gamma
         self.slab = plan.destination.slab_for(plan.layout)
         self._relabelling = plan.options.hindsight and Relabelling(plan, parts, self.slab, gamma)

@@ -10,29 +10,23 @@ from typing import Any
 from shmreplay.batch import Batch
 from shmreplay.sampling.options import Options
 from shmreplay.sampling.plan import Plan
-from shmreplay.sampling.slab import Contents, Layout
-from shmreplay.sampling.source import Destination, Source
-from shmreplay.schema.leaves import Schema
+from shmreplay.sampling.source import Destination, Sources
 from shmreplay.store.handle import Handle
 
-_KEPT = 32  # Plans, and layouts.
+_KEPT_PLANS = 32
 
 Shares = tuple[float, ...] | None
 Check = Callable[..., Options]  # One of `options.for_...`.
 
 
-class Sampler:
-    """The plans of one caller, for one buffer or for those of a `Mix`, and all that they share."""
+class Sampler(Sources):
+    """The plans of one caller, for one buffer or for those of a `Mix`."""
 
     def __init__(self, handles: Sequence[Handle], destination: Destination | None = None) -> None:
-        self.destination = destination or Destination()
-        self._handles = handles
-        self._sources: dict[int, Source] = {}
-        self._layouts: dict[Any, Layout] = {}
-        self._pool: weakref.WeakSet[Layout] = weakref.WeakSet()
+        super().__init__(handles, destination)
         # Through a proxy, so that no cycle keeps a closed buffer's memory. Typed, for True == 1.
         self._make_plan = functools.partial(_make_plan, weakref.proxy(self))
-        self._cached_plan = functools.lru_cache(_KEPT, typed=True)(self._make_plan)
+        self._cached_plan = functools.lru_cache(_KEPT_PLANS, typed=True)(self._make_plan)
 
     def plan(self, call: tuple[Any, ...]) -> Plan:
         """`call` is the `Shares`, a `Check` and its arguments. Those are checked only once."""
@@ -41,18 +35,6 @@ class Sampler:
         except TypeError:  # One cannot be hashed. If it is wrong too, its check says so.
             pass
         return self._make_plan(*call)
-
-    def source(self, number: int) -> Source:
-        if number not in self._sources:
-            self._sources[number] = Source(self._handles[number], number, self.destination)
-        return self._sources[number]
-
-    def layout(self, schema: Schema, contents: Contents) -> Layout:
-        layout = self._layouts.pop((schema, contents), None) or Layout(schema, contents, self._pool)
-        self._layouts[schema, contents] = layout
-        if len(self._layouts) > _KEPT:
-            del self._layouts[next(iter(self._layouts))]
-        return layout
 
 
 def _make_plan(sampler: Sampler, shares: Shares, check: Check, *arguments: Any) -> Plan:

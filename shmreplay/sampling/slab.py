@@ -97,6 +97,9 @@ class Contents(NamedTuple):
 class Slab:
     """The arrays of one batch. Kernels get `address`, that of a list of their addresses."""
 
+    _count_uses: Callable[[int], int]
+    _idle_uses: int
+
     def __init__(self, arrays: list[np.ndarray], addresses: Iterable[int]) -> None:
         self.arrays = arrays
         self.addresses = np.array(addresses, np.int64)
@@ -126,10 +129,11 @@ class Slab:
         self.counted, self.idle_counts = self.arrays, [_UNHELD] * len(self.arrays)
 
     def _make_templates(self) -> None:
+        self.forget_tensors()  # An interrupted call may have left some of them.
         torch = checks.optional_module("torch", "torch")
         # A user can hold a storage without a tensor. And one that is moved, as by share_memory_(),
         # lets go of its view, which leaves the slab unused for good.
-        counted = [*map(_view, self.arrays)]
+        counted: list[Any] = [*map(_view, self.arrays)]
         with torch.inference_mode(False):  # Or no later batch would be fit for backward().
             templates = [*map(torch.from_numpy, counted)]
         counted += [tensor.untyped_storage() for tensor in templates]

@@ -1,6 +1,7 @@
-"""One buffer as one sampler sees it, and where that sampler's batches go."""
+"""The buffers as one sampler sees them, and where that sampler's batches go."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from shmreplay.sampling.episodes import Boundaries, Index
 from shmreplay.sampling.gather import Copy, Gather
 from shmreplay.sampling.rank import ByRank
 from shmreplay.sampling.selectors import ByPriority, Selector, Uniform
-from shmreplay.sampling.slab import ById, Layout, Slab
+from shmreplay.sampling.slab import ById, Contents, Layout, Slab
+from shmreplay.schema.leaves import Schema
 from shmreplay.settings import Proportional, Rank
 from shmreplay.store.context import KernelContext
 from shmreplay.store.handle import Handle
 from shmreplay.support.lazy import lazy
 from shmreplay.support.rng import Rng
+
+_KEPT_LAYOUTS = 32
 
 
 class Destination:
@@ -82,3 +86,26 @@ class Source:
             gather = Gather(layout, self.context, later, held)
             layout.gathers[key] = self._destination.copy_for(layout, gather), gather
         return layout.gathers[key][0]
+
+
+class Sources:
+    """What the plans of one sampler share: a source for each buffer, and the layouts."""
+
+    def __init__(self, handles: Sequence[Handle], destination: Destination | None) -> None:
+        self.destination = destination or Destination()
+        self._handles = handles
+        self._sources: dict[int, Source] = {}
+        self._layouts: dict[Any, Layout] = {}
+        self._pool: weakref.WeakSet[Layout] = weakref.WeakSet()
+
+    def source(self, number: int) -> Source:
+        if number not in self._sources:
+            self._sources[number] = Source(self._handles[number], number, self.destination)
+        return self._sources[number]
+
+    def layout(self, schema: Schema, contents: Contents) -> Layout:
+        layout = self._layouts.pop((schema, contents), None) or Layout(schema, contents, self._pool)
+        self._layouts[schema, contents] = layout
+        if len(self._layouts) > _KEPT_LAYOUTS:
+            del self._layouts[next(iter(self._layouts))]
+        return layout

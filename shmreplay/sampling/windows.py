@@ -4,14 +4,13 @@ An episode goes by the id of its last row, so it can be drawn for as long as any
 """
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shmreplay.kernels.episodes import WINDOW_BEFORE
 from shmreplay.kernels.links import trace_windows
 from shmreplay.kernels.tables import FIRST, LOST, PADDING
-from shmreplay.sampling.draw import Part
+from shmreplay.sampling.draw import Part, Prepared
 from shmreplay.sampling.episodes import Index
 from shmreplay.sampling.options import Options
 from shmreplay.sampling.selectors import Listed, Selector, Thinned
@@ -19,9 +18,6 @@ from shmreplay.sampling.slab import Slab
 from shmreplay.sampling.source import Source
 from shmreplay.store import scan
 from shmreplay.support.arrays import INT64, NO_INTS
-
-if TYPE_CHECKING:
-    from shmreplay.sampling.plan import Plan
 
 _CHECKS_PER_LAP = 8
 _LONG_SHARE = 0.1  # Of the rows: less than this in long episodes hardly skews a draw.
@@ -32,7 +28,7 @@ class Windows:
 
     slab: Slab
 
-    def __init__(self, plan: "Plan", parts: list[Part], gamma: float) -> None:
+    def __init__(self, plan: Prepared, parts: list[Part], gamma: float) -> None:
         self._plan, self._options, self.layout = plan, plan.options, plan.layout
         self._ids = NO_INTS
         if self._options.by_episode:
@@ -68,7 +64,7 @@ class Windows:
             self._lengths[positions] = np.where(starts < 0, 0, index.measure(ends)[0]) + 1
             shape = *options.shape, options.burn_in + max(int(self._lengths.max()), 1)
             contents = self.layout.contents._replace(shape=shape)
-            self.layout = self._plan.sampler.layout(self._plan.schema, contents)
+            self.layout = self._plan.sources.layout(self._plan.schema, contents)
             return starts
         if options.pad:
             lengths = np.full(len(ends), options.length)
