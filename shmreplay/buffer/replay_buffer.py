@@ -173,7 +173,7 @@ class ReplayBuffer:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the buffer takes. With compressed frames it grows as rows need it."""
+        """The memory that the buffer takes. With `Frames` it grows as rows need it."""
         return self._handle.nbytes()
 
     def __len__(self) -> int:

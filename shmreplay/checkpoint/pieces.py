@@ -222,7 +222,7 @@ class Unpacker:
             stacks.start(contents.frame_ids(rows, description.schema, stacks.ring), streams)
         framed = {leaf for ring in description.rings for leaf in ring.leaves}
         columns = {
-            leaf.path: np.require(rows[name], None, "CA")
+            leaf.path: np.require(rows[name], None, ["C", "A"])
             for leaf, name in description.columns.items()
             if leaf not in framed
         }

@@ -34,7 +34,7 @@ class Hold:
         self._blocks_since: float | None = None
         self.oldest = NOT_HELD
         self.token, self.pid, self.thread = store.token, os.getpid(), threading.get_ident()
-        self.loosen: weakref.WeakMethod | None = None  # type: ignore[type-arg]
+        self.loosen: weakref.WeakMethod | None = None
         self.is_waiting = False  # Its reader is waiting for rows, and so moves it as it can.
 
     def begin(self) -> None:

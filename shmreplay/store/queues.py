@@ -75,6 +75,7 @@ class WindowQueue:
         self._open = np.empty((0, burn_in + length), np.int64)  # By stream, the one being filled,
         self._steps = NO_INTS  # and how far it is.
         self._full = self._open.copy()
+        self._oldest_from: np.ndarray
         self._note_oldest()
 
     def count(self, enough: int | None) -> int:

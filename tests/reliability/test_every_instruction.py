@@ -186,7 +186,11 @@ def test_a_writer_paused_at_any_instruction_delays_and_damages_nothing(start, bu
 def test_a_frame_that_is_shared_at_any_instruction_of_taking_its_slot_stays(buffer):
     insides, slow = Insides(buffer), buffer.writer(1, autoreset=None)
     head, slots = insides.frame_heads[0], len(insides.tags[0])
-    first, second, lap = rows(3, [0]), rows(3, [1]), rows(0, np.arange(CAPACITY))
+    first, second, lap = (
+        rows(np.array([3]), 0),
+        rows(np.array([3]), 1),
+        rows(0, np.arange(CAPACITY)),
+    )
 
     def aim_at_the_slow_streams_frame():
         slow.add(first)
