@@ -279,5 +279,5 @@ def test_a_stored_end_under_a_new_goal_is_refused_until_it_is_decided(interleave
     options = {"n_step": 2, "gamma": 1, "keys": keys, "hindsight": sr.Hindsight(distance, share=1)}
 
     assert buffer.get(ids[2:8], **options).relabelled.all()
-    with pytest.raises(ValueError, match="terminated=.*'stored'"):
+    with pytest.raises(ValueError, match=r"terminated=.*'stored'"):
         buffer.get(ids[8], **options)
