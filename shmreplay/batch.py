@@ -24,8 +24,7 @@ ATTRIBUTES = (
     *("weights", "discount", "steps", "mask", "first"),
     *("future", "offset", "relabelled", "source"),
 )
-_attributes = operator.attrgetter(*ATTRIBUTES)
-_shape = operator.attrgetter("shape")
+attributes_of = operator.attrgetter(*ATTRIBUTES)
 
 
 class Odds(NamedTuple):
@@ -55,7 +54,7 @@ class Batch(Mapping[str, Any]):
         source: From a `Mix`, the index of each row's buffer.
     """
 
-    __slots__ = ("_fields", "_odds", "_origin", "ids", *ATTRIBUTES)
+    __slots__ = ("_fields", "_odds", "_slab", "ids", *ATTRIBUTES)
 
     def __init__(
         self,
@@ -74,7 +73,7 @@ class Batch(Mapping[str, Any]):
     ) -> None:
         self._fields = fields
         self._odds = odds
-        self._origin: Any = None  # Set by `Layout.numpy_batch`.
+        self._slab: Any = None  # Set by `Layout.numpy_batch`.
         self.ids = ids
         self.weights = weights
         self.discount = discount
@@ -104,7 +103,7 @@ class Batch(Mapping[str, Any]):
         return f"<Batch of shape {self.ids.shape}: {', '.join(map(printable, self._fields))}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self._fields, self.ids, self._odds, *_attributes(self))
+        return Batch, (self._fields, self.ids, self._odds, *attributes_of(self))
 
     def to(self, device: torch.device | str | int) -> Batch:
         """The same batch with torch tensors.
@@ -115,14 +114,7 @@ class Batch(Mapping[str, Any]):
         Returns:
             A new batch. Its `ids` stay a NumPy array.
         """
-        batch = None
-        if self._origin:  # Its slab makes tensors more quickly, unless the user has changed it.
-            slab, views, (pick, shapes) = self._origin
-            is_as_drawn = all(map(operator.is_, _attributes(self), pick([*views, None])))
-            if is_as_drawn and [*map(_shape, views)] == shapes:
-                tensors = slab.tensors()
-                fields = dict(zip(self._fields, tensors))  # noqa: B905
-                batch = Batch(fields, self.ids, self._odds, *pick([*tensors, None]))
+        batch = self._slab and self._slab.as_tensors(self)
         if batch is None:
             torch = sys.modules.get("torch") or checks.optional_module("torch", "torch")
             try:
@@ -145,7 +137,7 @@ class Batch(Mapping[str, Any]):
         """
         ids, *attributes = [
             value if value is None or name in self._fields else fields.pop(name, value)
-            for name, value in zip(("ids", *ATTRIBUTES), (self.ids, *_attributes(self)))  # noqa: B905
+            for name, value in zip(("ids", *ATTRIBUTES), (self.ids, *attributes_of(self)))  # noqa: B905
         ]
         return Batch(self._fields | fields, ids, self._odds, *attributes)
 
@@ -207,7 +199,7 @@ class Batch(Mapping[str, Any]):
         ids = batch.ids
         if is_tensor(batch.weights):
             ids = checks.optional_module("torch", "torch").tensor(ids, device="cpu")
-        named = zip(("ids", *ATTRIBUTES), (ids, *_attributes(batch)), strict=True)
+        named = zip(("ids", *ATTRIBUTES), (ids, *attributes_of(batch)), strict=True)
         attributes = {name: value for name, value in named if value is not None}
         if clashes := sorted(attributes.keys() & batch._fields.keys()):
             raise SchemaError(
@@ -230,7 +222,7 @@ def map_arrays(batch: Batch, function: Callable[[Any], Any], ids: Any = None) ->
     }
     attributes = [
         x if x is None else function(x) if type(x) is ndarray else nested.map_leaves(function, x)
-        for x in _attributes(batch)
+        for x in attributes_of(batch)
     ]
     if ids is None:
         return Batch(fields, batch.ids, batch._odds, *attributes)

@@ -1,4 +1,4 @@
-"""Finding the bytes of the caller's values, without a Python call per field.
+"""Finding the bytes of the caller's values, and seeing which arrays are idle, in one call.
 
 This reads lists, floats, NumPy scalars and arrays as a C extension's macros do, by the layouts
 that CPython's and NumPy's binary interfaces fix. It must run with the GIL held. Only inputs that
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from shmreplay.kernels.jit import INT, VOID, inline, primitive, routine
+from shmreplay.kernels.jit import INT, INTS, VOID, inline, kernel, primitive, routine
 from shmreplay.kernels.raw import (
     I8,
     I32,
@@ -39,7 +39,7 @@ _ARRAY, _FLOAT, _FLOAT64, _INT32, _INT, _TRUE, _FALSE = range(7)
 # The type is the last word of an object's header, and a scalar's value follows it.
 _HEADER = object.__basicsize__
 _LIST_ITEMS = _HEADER + 8
-_DATA, _NDIM, _SHAPE, _, _, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
+_DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS, _WEAK = range(_HEADER, _HEADER + 64, 8)
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _SCALAR_TYPE, _BYTE_ORDER = _HEADER, _HEADER + 10  # In a dtype.
 _BIG_ENDIAN = ord(">")
@@ -62,10 +62,40 @@ def layouts_are_as_expected() -> bool:
         and word(id(array) + _DTYPE) == id(array.dtype)
         and word(id(array) + _FLAGS, ctypes.c_int32) == array.flags.num
         and word(word(id(array) + _SHAPE) + 8) == array.shape[1]
+        and word(word(id(array) + _STRIDES) + 8) == array.strides[1]
+        and np.ndarray.__weakrefoffset__ == _WEAK
         and word(id(array.dtype) + _SCALAR_TYPE) == id(np.int32)
         and word(id(array.dtype) + _BYTE_ORDER, ctypes.c_uint8) == _BIG_ENDIAN
         and word(id(scalar) + _HEADER) == scalar
     )
+
+
+@primitive(INT, INT, INT)
+def _mixed(builder: ir.IRBuilder, state: ir.Value, word: ir.Value) -> ir.Value:
+    """One-to-one in each argument, so that a change to any one word always shows."""
+    product = builder.mul(builder.xor(state, word), I64(0x2545F4914F6CDD1D))
+    return builder.xor(product, builder.lshr(product, I64(32)))
+
+
+@kernel(INTS, INTS, nogil=False)
+def fingerprint(arrays: np.ndarray, counts: np.ndarray) -> int:
+    """A hash of all that can be changed in place about the arrays with these `id`s, but values.
+
+    `counts` has pairs of an address and a value. If one of those words differs, the result is 0.
+    """
+    for index in range(0, len(counts), 2):
+        if int64s(counts[index])[0] != counts[index + 1]:
+            return 0
+    total = np.int64(0)
+    for index in range(len(arrays)):
+        array = arrays[index]
+        state = _mixed(int64s(array + _DATA)[0], int32s(array + _FLAGS)[0])
+        state = _mixed(_mixed(state, int64s(array + _DTYPE)[0]), int64s(array + _WEAK)[0])
+        shape, strides = int64s(int64s(array + _SHAPE)[0]), int64s(int64s(array + _STRIDES)[0])
+        for axis in range(int32s(array + _NDIM)[0]):
+            state = _mixed(_mixed(state, shape[axis]), strides[axis])
+        total = _mixed(total, state)
+    return total if total else 1
 
 
 @primitive(INT, INT, INT)

@@ -16,8 +16,8 @@ from shmreplay.kernels.tables import LOST
 from shmreplay.sampling.gather import Copy
 from shmreplay.sampling.options import Options
 from shmreplay.sampling.selectors import Masses, Selector
-from shmreplay.sampling.slab import Layout
-from shmreplay.sampling.source import Destination, Source, Sources
+from shmreplay.sampling.slab import Layout, Slab
+from shmreplay.sampling.source import Source, Sources
 from shmreplay.schema.leaves import Schema
 from shmreplay.store import pacing
 from shmreplay.store.store import Store
@@ -39,7 +39,7 @@ class Prepared(Protocol):
     layout: Layout
     parts: "list[Part]"
     sources: Sources
-    destination: Destination
+    slab_for: Callable[[Layout], Slab]
 
 
 class Part:
@@ -58,6 +58,7 @@ class Part:
         self.source, self.store = source, source.store
         self.selector, self.gather = selector, gather
         self.subject = subject  # What errors call the buffer.
+        self.is_whole_buffer = selector is source.selector
         self._replace = replace
 
     def draw(self, ids: np.ndarray, taken: np.ndarray = NO_INTS) -> Masses:

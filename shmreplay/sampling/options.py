@@ -1,8 +1,9 @@
 """The arguments of a draw: `Future` and `Hindsight`, and all of them checked, as `Options`."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -129,7 +130,8 @@ class Hindsight:
             raise ValueError(f"achieved and desired must be two different keys, got {names}")
 
 
-class Options(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Options:
     """What a plan is made for. `beta`, `gamma` and the seed are arguments of each run."""
 
     shape: tuple[int, ...]  # Of the rows or windows wanted.
@@ -180,7 +182,8 @@ def for_rows(
     latest: Any,
 ) -> Options:
     options = for_ids((checked_size(batch_size),), keys, n_step, returns, future, hindsight)
-    return options._replace(replace=checks.flag("replace", replace), latest=_latest(latest))
+    replace = checks.flag("replace", replace)
+    return dataclasses.replace(options, replace=replace, latest=_latest(latest))
 
 
 def for_starts(batch_size: Any, keys: Keys) -> Options:

@@ -43,6 +43,7 @@ class Plan:
         self, sampler: Sources, options: Options, shares: tuple[float, ...] | None = None
     ) -> None:
         self.sources, self.options, self.destination = sampler, options, sampler.destination
+        self.slab_for, self._finish = self.destination.slab_for, self.destination.finish
         self._size = size = math.prod(options.shape)
         self._split = shares and split(shares, size)
         numbers = [number for number, share in enumerate(shares or [1]) if share]
@@ -61,14 +62,20 @@ class Plan:
 
     def run(self, beta: Any, gamma: Any, seed: Any) -> Batch:
         """Draw a batch. `gamma` is `None` unless the options have `returns`."""
-        if type(beta) is not float or not 0 <= beta <= 1:
+        if type(beta) is not float or not 0.0 <= beta <= 1.0:
             beta = checks.number("beta", beta, 0, 1)
-        gamma = 1.0 if gamma is None else checks.number("gamma", gamma, 0, 1)
+        if gamma is None:
+            gamma = 1.0
+        elif type(gamma) is not float or not 0.0 <= gamma <= 1.0:
+            gamma = checks.number("gamma", gamma, 0, 1)
         if seed is not None and (type(seed) is not int or seed < 0):
             seed = checks.seed(seed)
-        parts, arrangement = self._share_out(seed) if self._split else (self.parts, None)
+        parts, arrangement = self.parts, None
+        if self._split:
+            parts, arrangement = self._share_out(seed)
         for part in parts:
             self._admit(part, seed)
+
         filler, drawn, lost = self._filler(self, parts, gamma), np.empty(self._size, INT64), 0
         for part in parts:
             if arrangement:
@@ -81,20 +88,22 @@ class Plan:
             for part in parts:
                 part.replace_lost(drawn, partial(filler.fetch, part, drawn))
             lost = int(np.count_nonzero(drawn == LOST))
-        ids, layout, arrays, odds = filler.finish(drawn), filler.layout, filler.slab.arrays, None
+
+        ids, layout, slab, odds = filler.finish(drawn), filler.layout, filler.slab, None
+        weights = slab.arrays[layout.weights]
         if arrangement:
-            _weigh_together(parts, arrays[layout.weights], beta)
-            arrays[layout.attributes["source"]][:] = arrangement.sources
+            _weigh_together(parts, weights, beta)
+            slab.arrays[layout.attributes["source"]][:] = arrangement.sources
             ids += (
                 arrangement.tags[:, None] * (ids != PADDING) if ids.ndim > 1 else arrangement.tags
             )
         elif self.options.starts:
-            arrays[layout.weights].fill(1)  # They do not count as drawn.
+            weights.fill(1)  # They do not count as drawn.
         else:
-            population, total = part.selector.finish(part.masses, arrays[layout.weights], beta)
-            if part.selector is part.source.selector:
+            population, total = part.selector.finish(part.masses, weights, beta)
+            if part.is_whole_buffer:
                 odds = beta, population, part.masses, total
-        return self.destination.finish(layout, filler.slab, ids, odds)
+        return self._finish(layout, slab, ids, odds)
 
     def read(self, ids: np.ndarray, gamma: Any = None, seed: Any = None) -> Batch:
         """Fetch the rows with these flat ids. Those that are gone are `LOST` in the batch's."""
@@ -112,7 +121,7 @@ class Plan:
                 break
             positions = np.flatnonzero(found == LOST)
         filler.slab.arrays[self.layout.weights].fill(1)
-        return self.destination.finish(self.layout, filler.slab, found.reshape(options.shape), None)
+        return self._finish(self.layout, filler.slab, found.reshape(options.shape), None)
 
     def _contents(self) -> Contents:
         options, future = self.options, self.options.future

@@ -16,7 +16,7 @@ class Rows:
 
     def __init__(self, plan: Prepared, parts: list[Part], gamma: float) -> None:
         self.layout, self._options, self._gamma = plan.layout, plan.options, gamma
-        self.slab = plan.destination.slab_for(plan.layout)
+        self.slab = plan.slab_for(plan.layout)
         self._relabelling = plan.options.hindsight and Relabelling(plan, parts, self.slab, gamma)
 
     def fetch(self, part: Part, ids: np.ndarray, positions: np.ndarray) -> int:

@@ -41,6 +41,11 @@ def _make_plan(sampler: Sampler, shares: Shares, check: Check, *arguments: Any) 
     return Plan(sampler, check(*arguments), shares)
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.idle: list[Sampler] = []
+
+
 class Samplers:
     """Each thread has its own. A call takes one out, so a signal handler's call gets another."""
 
@@ -51,10 +56,12 @@ class Samplers:
             handle.dependents.add(self)
 
     def reset(self) -> None:
-        self._local = threading.local()
+        self._thread = _Thread()
 
     def draw(self, call: tuple[Any, ...], beta: Any, gamma: Any, seed: Any) -> Batch:
-        idle, sampler = self._take()
+        """As with `borrowed`, which would take a third of a small draw."""
+        idle = self._thread.idle
+        sampler = idle.pop() if idle else Sampler(self._handles)
         try:
             return sampler.plan(call).run(beta, gamma, seed)
         finally:
@@ -62,18 +69,12 @@ class Samplers:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[Sampler]:
-        idle, sampler = self._take()
+        idle = self._thread.idle
+        sampler = idle.pop() if idle else Sampler(self._handles)
         try:
             yield sampler
         finally:
             idle.append(sampler)
-
-    def _take(self) -> tuple[list[Sampler], Sampler]:
-        try:
-            idle = self._local.idle
-            return idle, idle.pop()
-        except (AttributeError, IndexError):
-            return vars(self._local).setdefault("idle", []), Sampler(self._handles)
 
 
 _by_handles: dict[tuple[int, ...], Samplers] = {}

@@ -1,77 +1,64 @@
 """The arrays of a batch: which there are, and the reuse of those that nobody holds any more.
 
 Each array has memory of its own, so that keeping a batch's rewards does not keep its images.
-A batch gets new views or tensors each time, so nothing that a user does to one outlasts it.
+A batch gets a slab's own arrays. They serve again only if nobody holds them, and if nobody has
+changed their shapes or flags.
 """
 
 import ctypes
 import functools
 import math
 import operator
-import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shmreplay.batch import ATTRIBUTES, Batch
+from shmreplay.batch import Batch, attributes_of
+from shmreplay.kernels import inputs
+from shmreplay.kernels.layout import WORD
 from shmreplay.kernels.raw import CACHE_LINE
 from shmreplay.memory import room
 from shmreplay.sampling.options import MAX_BATCH
 from shmreplay.schema.fields import Frames
 from shmreplay.schema.leaves import Leaf, Schema
 from shmreplay.support import checks
+from shmreplay.support.arrays import NO_INTS
 from shmreplay.support.nested import Path, nest
 
 POOL_BYTES = 256 << 20  # For all the layouts of one sampler.
 _POOLED_SLABS = 8  # For each.
 
-_view = np.ndarray.view
+# An object then starts with its reference count, which without the GIL it does not.
+CAN_REUSE = object.__basicsize__ == 2 * WORD and inputs.layouts_are_as_expected()
+_UNHELD = sum(map(getrefcount, [object()]))  # What that says of an object that one list holds.
+
 _alias = operator.attrgetter("data")  # A new tensor on the same storage, with a version of its own.
-
-
-class _Memory(np.ndarray):
-    """NumPy lets a view hold the last array of its own type, and so never one of these."""
 
 
 def _address_of(memory: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # Quicker than NumPy's ways.
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, int]:
-    """A new array and its address. How a matrix product rounds can depend on the alignment."""
-    memory = _Memory(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    padding = -(address := _address_of(memory)) % CACHE_LINE
-    return np.ndarray(shape, dtype, memory, padding), address + padding
+def _word(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
 
 
-def _views_are_counted() -> bool:
-    """Reuse rests on this: a view of a view holds the array itself, and the count shows it."""
-    arrays = [_aligned((2,), np.dtype(np.int64))[0]]
-    before = sum(map(getrefcount, arrays))
-    views = [arrays[0].view()[:1], arrays[0].view()]
-    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    return has_gil and sum(map(getrefcount, arrays)) == before + len(views)
-
-
-CAN_REUSE = _views_are_counted()
-_UNHELD = sum(map(getrefcount, [object()]))  # The count of what only one list holds.
+def _use_count(storage: Any) -> int:
+    """The address of the word that counts a storage's tensors."""
+    return storage._cdata + WORD
 
 
 @functools.cache
-def _storage_counter() -> Callable[[int], int] | None:
-    """What tells how many tensors use a storage. It is private to torch, so it is tried out."""
-    torch = checks.optional_module("torch", "torch")
-    try:
-        count, tensor = torch._C._storage_Use_Count, torch.from_numpy(np.zeros(1))
-        storage = tensor.untyped_storage()
-        before, aliases = count(storage._cdata), [_alias(tensor), _alias(tensor)]
-        return count if count(storage._cdata) == before + len(aliases) else None
-    except (AttributeError, TypeError):
-        return None
+def _tensors_are_counted() -> bool:
+    """Where that word lies is private to torch, so it is tried out."""
+    tensor = checks.optional_module("torch", "torch").from_numpy(np.zeros(1))
+    storage = tensor.untyped_storage()
+    before, aliases = _word(_use_count(storage)), [_alias(tensor), _alias(tensor)]
+    return _word(_use_count(storage)) == before + len(aliases)
 
 
 class ById(NamedTuple):
@@ -94,54 +81,98 @@ class Contents(NamedTuple):
     by_id: ById = ById()
 
 
+class Names:
+    """Where each of a slab's arrays goes in a batch, by its number."""
+
+    def __init__(
+        self, fields: dict[Path, int], later: dict[Path, int] | None, attributes: dict[str, int]
+    ) -> None:
+        self._fields, self._later = fields, later
+        (_, self._weights), *self._others = attributes.items()
+        self._keys = [path[0] for path in fields] if all(len(x) == 1 for x in fields) else None
+        self.is_flat = bool(self._keys) and later is None
+
+    def batch(self, arrays: list[Any], ids: np.ndarray, odds: Any = None) -> Batch:
+        """A batch of a slab's arrays, or of tensors that stand for them."""
+        fields = dict(zip(self._keys, arrays)) if self._keys else nest(zip(self._fields, arrays))  # noqa: B905
+        batch = Batch(fields, ids, odds, arrays[self._weights])
+        for name, number in self._others:
+            setattr(batch, name, arrays[number])
+        if self._later is not None:
+            batch.future = nest((path, arrays[number]) for path, number in self._later.items())
+        return batch
+
+
 class Slab:
     """The arrays of one batch. Kernels get `address`, that of a list of their addresses."""
-
-    _count_uses: Callable[[int], int]
-    _idle_uses: int
 
     def __init__(self, arrays: list[np.ndarray], addresses: Iterable[int]) -> None:
         self.arrays = arrays
         self.addresses = np.array(addresses, np.int64)
         self.address = _address_of(self.addresses)
-        self.gave_tensors = False
-        self.forget_tensors()
+        self.fields: dict[str, np.ndarray] | None = None  # Ready for each batch, if it is reused.
 
     def tensors(self) -> list[Any]:
         """New tensors that share the arrays' memory. Any thread that holds the slab may ask."""
-        if templates := self._templates:
-            return [*map(_alias, templates)]  # Twice as quick as the way below.
-        self.gave_tensors = True
         return [*map(checks.optional_module("torch", "torch").from_numpy, self.arrays)]
 
-    def tensors_are_gone(self) -> bool:
-        """For a slab whose reference counts are idle. The first time, it makes its templates."""
-        if self._templates:
-            return sum(map(self._count_uses, self._storages)) == self._idle_uses
-        if count_uses := _storage_counter():
-            self._count_uses = count_uses
-            self._make_templates()
-        return True
 
-    def forget_tensors(self) -> None:
-        """From now on, a tensor that is still held shows in the reference count of its array."""
+class ReusedSlab(Slab):
+    """It is idle while `inputs.fingerprint` of its `array_ids` and `counts` is its `fingerprint`.
+
+    Whoever keeps any part of a batch raises the count of an array, of its memory or of a storage.
+    """
+
+    def __init__(
+        self, arrays: list[np.ndarray], addresses: list[int], memories: list[Any], names: Names
+    ) -> None:
+        super().__init__(arrays, addresses)
+        self.memories, self._names = memories, names
+        self.wants_templates = False
         self._templates: list[Any] = []
-        self.counted, self.idle_counts = self.arrays, [_UNHELD] * len(self.arrays)
+        if names.is_flat:
+            batch = names.batch(arrays, NO_INTS)
+            self.fields, self.attributes = batch._fields, attributes_of(batch)
+        self.array_ids = np.array([*map(id, arrays)])
+        self.counts = np.array(self._counts_of_arrays(views=0))
+        self.fingerprint = inputs.fingerprint.run(self.array_ids, NO_INTS)
 
-    def _make_templates(self) -> None:
-        self.forget_tensors()  # An interrupted call may have left some of them.
+    def tensors(self) -> list[Any]:
+        if templates := self._templates:
+            return [*map(_alias, templates)]  # Twice as quick as from NumPy.
+        self.wants_templates = _tensors_are_counted()
+        return super().tensors()
+
+    def as_tensors(self, batch: Batch) -> Batch | None:
+        """For `Batch.to`. `None` if the user has changed the batch's attributes or shapes."""
+        if (
+            all(map(operator.is_, attributes_of(batch), self.attributes))
+            and inputs.fingerprint.run(self.array_ids, NO_INTS) == self.fingerprint
+        ):
+            return self._names.batch(self.tensors(), batch.ids, batch._odds)
+        return None
+
+    def make_templates(self) -> None:
+        """While it is idle."""
         torch = checks.optional_module("torch", "torch")
-        # A user can hold a storage without a tensor. And one that is moved, as by share_memory_(),
-        # lets go of its view, which leaves the slab unused for good.
-        counted: list[Any] = [*map(_view, self.arrays)]
+        views: list[Any] = [*map(np.ndarray.view, self.arrays)]
         with torch.inference_mode(False):  # Or no later batch would be fit for backward().
-            templates = [*map(torch.from_numpy, counted)]
-        counted += [tensor.untyped_storage() for tensor in templates]
-        self._storages = [storage._cdata for storage in counted[len(templates) :]]
-        self._idle_uses = sum(map(self._count_uses, self._storages))
-        counted += self.arrays
-        self.counted, self.idle_counts = counted, [*map(getrefcount, counted)]
-        self._templates = templates
+            templates = [*map(torch.from_numpy, views)]
+        storages = [*map(torch.Tensor.untyped_storage, templates)]
+        # A storage that is moved, as by share_memory_(), lets go of its view. And a user can hold
+        # a storage without a tensor.
+        counts = self._counts_of_arrays(views=1)
+        for address in [*map(id, views), *map(id, storages), *map(_use_count, storages)]:
+            counts += address, _word(address)
+        self._kept, self.counts, self._templates = (views, storages), np.array(counts), templates
+        self.wants_templates = False
+
+    def _counts_of_arrays(self, views: int) -> list[int]:
+        """Each address is followed by the number of references that this object has there."""
+        counts: list[int] = []
+        for array, memory in zip(map(id, self.arrays), map(id, self.memories), strict=True):
+            counts += array, 2 if self.fields else 1, memory, 2 + views
+        return counts
 
 
 class Layout:
@@ -180,59 +211,51 @@ class Layout:
                 f"a batch of shape {shape} takes {self.nbytes / 2**20:,.0f} MiB, and "
                 f"{free / 2**20:,.0f} MiB are free. Ask for fewer rows, or for fewer keys=."
             )
-        is_flat = all(len(path) == 1 for path in self.fields)
-        self._names = [path[0] for path in self.fields] if is_flat else None
-        self._others = [*self.attributes.items()][1:]
-        self._order = None  # How `Batch.to` finds each array's tensor, if none is nested.
-        if is_flat and contents.later is None:
-            pick = operator.itemgetter(*(self.attributes.get(name, -1) for name in ATTRIBUTES))
-            self._order = pick, [shape for shape, _ in self.forms]
-        self._slabs: list[Slab] = []
+        later = None if contents.later is None else self.later
+        self._names = Names(self.fields, later, self.attributes)
+        self.batch = self._names.batch
+        self._slabs: list[ReusedSlab] = []
         self._pool, self._was_used = pool, False
 
     def idle_slab(self) -> Slab:
-        """One that nobody holds, and that counts as idle until there is a new view of it."""
+        """One that nobody holds, and that counts as idle until a batch is made of it."""
         slabs = self._slabs
         for slab in slabs:
-            if [*map(getrefcount, slab.counted)] == slab.idle_counts and (
-                not slab.gave_tensors or slab.tensors_are_gone()
-            ):
+            if inputs.fingerprint.run(slab.array_ids, slab.counts) == slab.fingerprint:
+                if slab.wants_templates:
+                    slab.make_templates()
                 slabs.remove(slab)
                 slabs.insert(1, slab)  # A loop still holds its last batch when it asks again.
                 return slab
         return self._new_slab()
 
-    def numpy_batch(self, slab: Slab, ids: np.ndarray, odds: Any) -> Batch:
-        views = [*map(_view, slab.arrays)]
-        batch = self.batch(views, ids, odds)
-        if self._order:
-            batch._origin = slab, views, self._order
-        return batch
-
-    def batch(self, arrays: list[Any], ids: np.ndarray, odds: Any = None) -> Batch:
-        """A batch of anything that stands for a slab's arrays, such as views or tensors."""
-        fields = dict(zip(self._names, arrays)) if self._names else nest(zip(self.fields, arrays))  # noqa: B905
-        batch = Batch(fields, ids, odds, arrays[self.weights])
-        for name, number in self._others:
-            setattr(batch, name, arrays[number])
-        if self.contents.later is not None:
-            batch.future = nest((path, arrays[number]) for path, number in self.later.items())
+    def numpy_batch(self, slab: Any, ids: np.ndarray, odds: Any) -> Batch:
+        if slab.fields is None:
+            return self.batch(slab.arrays, ids, odds)
+        batch = Batch(slab.fields.copy(), ids, odds, *slab.attributes)
+        batch._slab = slab
         return batch
 
     def _new_slab(self) -> Slab:
         is_kept = self._was_used and CAN_REUSE and self.nbytes <= POOL_BYTES
         self._was_used = True  # A call that is made only once keeps no memory.
-        parts: list[Any] = [None] * len(self.forms)
+        old: list[Any] = []
         if is_kept and not self._make_room():  # The oldest gives what nobody holds of it.
-            old = self._slabs.pop(0)
-            old.forget_tensors()
-            for number, count in enumerate([*map(getrefcount, old.arrays)]):
-                if count == _UNHELD:
-                    parts[number] = old.arrays[number], old.addresses[number]
-        parts = [part or _aligned(*form) for part, form in zip(parts, self.forms, strict=True)]
-        slab = Slab([array for array, _ in parts], [address for _, address in parts])
-        if is_kept:
-            self._slabs.append(slab)
+            old = self._slabs.pop(0).memories
+        counts = [*map(getrefcount, old)]
+        arrays, addresses, memories = [], [], []
+        for number, (shape, dtype) in enumerate(self.forms):
+            if old and counts[number] == _UNHELD:
+                memories.append(old[number])
+            else:
+                memories.append(np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8))
+            # How a matrix product rounds can depend on the alignment.
+            padding = -(address := _address_of(memories[-1])) % CACHE_LINE
+            arrays.append(np.ndarray(shape, dtype, memories[-1], padding))
+            addresses.append(address + padding)
+        if not is_kept:
+            return Slab(arrays, addresses)
+        self._slabs.append(slab := ReusedSlab(arrays, addresses, memories, self._names))
         return slab
 
     def _make_room(self) -> bool:

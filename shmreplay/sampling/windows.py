@@ -78,7 +78,7 @@ class Windows:
         options, layout, source = self._options, self.layout, part.source
         if self._ids.shape != layout.shape:
             self._ids = np.empty(layout.shape, INT64)
-            self.slab = self._plan.destination.slab_for(layout)
+            self.slab = self._plan.slab_for(layout)
         (count, width), ids, addresses = layout.shape, self._ids.ravel(), self.slab.addresses
         marks = addresses[layout.attributes["mask"]], addresses[layout.attributes["first"]]
         form = options.burn_in, width, int(options.cross_episodes)

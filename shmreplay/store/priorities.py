@@ -11,7 +11,7 @@ from shmreplay.kernels.tables import PADDING
 from shmreplay.schema import values
 from shmreplay.store import scan
 from shmreplay.store.context import KernelContext
-from shmreplay.support.arrays import FLOAT64, INT64, NO_FLOATS, is_tensor, squeezed, to_array
+from shmreplay.support.arrays import FLOAT64, INT64, NO_FLOATS, is_tensor, squeezed, tensor_to_array
 
 _FLOAT32 = np.dtype(np.float32)
 _NO_SINGLES = np.empty(0, _FLOAT32)
@@ -24,7 +24,7 @@ def update(context: KernelContext, ids: Any, priorities: Any) -> int:
     if type(ids) is not ndarray or ids.dtype is not INT64:
         ids = values.as_ids("ids", ids)
     if type(priorities) is not ndarray and is_tensor(priorities):
-        priorities = to_array(priorities)
+        priorities = tensor_to_array(priorities)
     if type(priorities) is ndarray and priorities.dtype is _FLOAT32:  # A TD error, nearly always.
         singles, doubles = priorities.ravel(), NO_FLOATS
     else:

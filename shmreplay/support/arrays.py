@@ -19,8 +19,7 @@ def to_array(value: Any) -> np.ndarray:
     if type(value) is np.ndarray:
         return value
     if is_tensor(value):
-        unknown_to_numpy = value.is_floating_point() and value.element_size() < 4
-        return (value.float() if unknown_to_numpy else value).numpy(force=True)
+        return tensor_to_array(value)
     if _hides_values(value):
         raise ValueError("it is a masked array that hides values; pass its filled(value)")
     try:
@@ -29,6 +28,15 @@ def to_array(value: Any) -> np.ndarray:
         if not isinstance(value, list | tuple):
             raise
         return np.asarray([to_array(item) for item in value])  # Tensors, with grad or on a GPU.
+
+
+def tensor_to_array(tensor: Any) -> np.ndarray:
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # NumPy has no bfloat16.
+        if not tensor.is_floating_point():
+            raise
+        return tensor.float().numpy(force=True)
 
 
 def _hides_values(value: Any) -> bool:
