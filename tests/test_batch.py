@@ -143,6 +143,39 @@ def test_tensors_of_later_batches_share_nothing_with_what_was_kept(
     assert [read(keepsake).tolist() for keepsake, _ in kept] == [values for _, values in kept]
 
 
+# What a user may do to an array, and keep of it.
+ARRAY_KEEPSAKES = {
+    "itself": lambda x: x,
+    "view": lambda x: x[1:].T,
+    "base": lambda x: x.base,
+    "memoryview": memoryview,
+    "shape": lambda x: setattr(x, "shape", (2, 8)),
+    "dtype": lambda x: setattr(x, "dtype", np.int32),
+    "read-only": lambda x: x.setflags(write=False),
+    "state": lambda x: x.__setstate__(np.zeros((8, 2), np.float32).__reduce__()[2]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("keep", ARRAY_KEEPSAKES.values(), ids=ARRAY_KEEPSAKES)
+def test_nothing_that_is_done_to_an_array_reaches_a_later_batch(make_buffer, keep):
+    buffer = make_buffer(1000, {"x": sr.Field(2)})
+    buffer.extend(x=np.arange(1000).repeat(2).reshape(-1, 2))
+    kept, addresses = [], set()
+
+    for number in range(80):
+        batch = buffer.sample(8)
+        addresses.add(batch["x"].ctypes.data)
+        assert batch["x"].T.tolist() == [batch.ids.tolist()] * 2
+        assert batch["x"].dtype == np.float32 and batch["x"].flags.writeable
+        if number % 4 == 3:  # In between, memory is reused.
+            kept.append((keepsake := keep(batch["x"]), np.array(keepsake).tolist()))
+        del batch
+
+    assert len(addresses) <= 3 + len(kept)
+    assert [np.array(keepsake).tolist() for keepsake, _ in kept] == [values for _, values in kept]
+
+
 def test_to_gives_a_drawn_batch_as_the_user_has_changed_it(make_buffer):
     buffer = make_buffer(4, {"x": sr.Field(2)})
     buffer.add(x=[1, 2])

@@ -20,13 +20,14 @@ class PriorityUpdates:
 
     def __init__(self, source: Any) -> None:
         self._source = source
+        self._update: Any = getattr(source, "update_priorities", None)
         self._worker = Worker("shmreplay-loader-priorities")
         self._is_abandoned = False
         self.last: Job | None = None  # The newest that had to queue.
         self.errors: collections.deque[Exception] = collections.deque()
 
     def add(self, ids: Any, priorities: Any) -> None:
-        if not hasattr(self._source, "update_priorities"):
+        if not self._update:
             raise TypeError(f"{self._source!r:.80} has no update_priorities() to pass these on to")
         try:
             if (
@@ -37,7 +38,7 @@ class PriorityUpdates:
                 apply = partial(self._apply, _snapshot(ids), _snapshot(priorities))
                 self.last = self._worker.submit(apply)
             else:
-                self._source.update_priorities(ids, priorities)
+                self._update(ids, priorities)
         except Exception as error:
             self.errors.append(error)
 
@@ -57,7 +58,7 @@ class PriorityUpdates:
 
     def _apply(self, ids: Callable[[], Any], priorities: Callable[[], Any]) -> None:
         try:
-            self._source.update_priorities(ids(), priorities())
+            self._update(ids(), priorities())
         except Exception as error:
             self.errors.append(error)
             if self._is_abandoned:

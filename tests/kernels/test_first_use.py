@@ -125,15 +125,10 @@ def test_a_long_compilation_says_so_once_on_a_terminal(tmp_path):
     assert shown.count("\n") == 1 and "shmreplay warm" in shown
 
 
-def test_where_views_are_not_counted_no_memory_is_reused(make_buffer, monkeypatch):
+def test_where_references_are_not_counted_no_memory_is_reused(make_buffer, monkeypatch):
     assert slab.CAN_REUSE
-    monkeypatch.setattr(
-        slab, "_Memory", np.ndarray
-    )  # Views would then hold it in their array's place.
-    assert not slab._views_are_counted()
-    monkeypatch.undo()
     monkeypatch.setattr(slab, "CAN_REUSE", False)
-    monkeypatch.setattr(slab, "getrefcount", lambda _: pytest.fail("a slab was pooled"))
+    monkeypatch.setattr(slab, "ReusedSlab", lambda *_: pytest.fail("a slab was pooled"))
     buffer = make_buffer(4, {"x": sr.Field()})
     buffer.add(x=1)
 
