@@ -36,7 +36,7 @@ from shmreplay.settings import Proportional, Rank, RateLimit
 from shmreplay.support import pickles
 from shmreplay.weights import SharedWeights
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

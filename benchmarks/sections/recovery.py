@@ -10,7 +10,6 @@ import shmreplay as sr
 from benchmarks import tapes
 from benchmarks.libraries.ours import Ours
 from benchmarks.run import Run
-from shmreplay.buffer.access import store_of
 
 
 def write_for_ever(buffer: sr.ReplayBuffer, rows: tapes.Rows) -> None:
@@ -20,7 +19,7 @@ def write_for_ever(buffer: sr.ReplayBuffer, rows: tapes.Rows) -> None:
 
 def kill_a_writer_inside_a_call(ours: Ours) -> None:
     buffer, rows = ours.buffer, next(ours.tape.episodes(1))
-    while not store_of(buffer).seats.any_busy():
+    while not buffer._handle.store().seats.any_busy():
         before = buffer.stats()["added"]
         writer = multiprocessing.get_context("spawn").Process(
             target=write_for_ever, args=(buffer, rows)
@@ -41,7 +40,7 @@ def measure(run: Run) -> None:
         for _ in range(run.sizes.rounds):
             kill_a_writer_inside_a_call(ours)
             times = []
-            while store_of(ours.buffer).seats.any_busy():
+            while ours.buffer._handle.store().seats.any_busy():
                 started = time.perf_counter()
                 learn()
                 times.append(1e3 * (time.perf_counter() - started))

@@ -109,6 +109,8 @@ VOID = types.void
 INTS = types.int64[::1]
 FLOATS = types.float64[::1]
 FLOAT32S = types.float32[::1]
+# For arrays that users pass, which may be read-only.
+GIVEN_INTS, GIVEN_FLOATS, GIVEN_FLOAT32S = (x.copy(readonly=True) for x in (INTS, FLOATS, FLOAT32S))
 WORDS = types.CPointer(INT)
 BYTES = types.uint8[::1]
 

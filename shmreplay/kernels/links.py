@@ -6,7 +6,7 @@ Walks of a batch advance together, one hop each, so that their cache misses over
 import numpy as np
 
 from shmreplay.kernels import atomics, ring
-from shmreplay.kernels.jit import INT, INTS, inline, kernel
+from shmreplay.kernels.jit import GIVEN_INTS, INT, INTS, inline, kernel
 from shmreplay.kernels.layout import NEXT_LINK, PREVIOUS_LINK, PRIORITY
 from shmreplay.kernels.raw import float32_from_bits, prefetch, uint8s
 from shmreplay.kernels.tables import ENDED, FIRST, LIVE, LOST, PADDING, context_at, links_at
@@ -28,7 +28,7 @@ def link_back(row: int, row_id: int) -> tuple[int, bool]:
     return (link >> 1 if 0 <= link >> 1 < row_id else PADDING), link & 1 != 0
 
 
-@kernel(INT, INTS, INT)
+@kernel(INT, GIVEN_INTS, INT)
 def read_links(address: int, ids: np.ndarray, table: int) -> None:
     """Describe each row in a table of `LINKS`; one that is not live has no marks."""
     context = context_at(address, 0)

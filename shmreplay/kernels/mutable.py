@@ -9,7 +9,7 @@ and passes over a slot whose word an updater holds. `tests/reliability/mutable.p
 import numpy as np
 
 from shmreplay.kernels import atomics, inputs, random, ring
-from shmreplay.kernels.jit import INT, INTS, inline, kernel
+from shmreplay.kernels.jit import GIVEN_INTS, INT, INTS, inline, kernel
 from shmreplay.kernels.layout import OWNER_BITS, OWNER_MASK, WORD
 from shmreplay.kernels.raw import copy_bytes, prefetch, prefetch_to_write
 from shmreplay.kernels.tables import PADDING, Record, column_at, context_at
@@ -82,7 +82,7 @@ def _is_new(seen: np.ndarray, row_id: int) -> bool:
     return is_new
 
 
-@kernel(INT, INTS, INTS, INT, INTS, nogil=False)
+@kernel(INT, GIVEN_INTS, INTS, INT, INTS, nogil=False)
 def update_rows(
     address: int, ids: np.ndarray, changed: np.ndarray, values: int, room: np.ndarray
 ) -> tuple[int, int]:

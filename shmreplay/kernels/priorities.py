@@ -7,7 +7,7 @@ too late cannot land on the slot's next row.
 import numpy as np
 
 from shmreplay.kernels import atomics, ring, sumtree
-from shmreplay.kernels.jit import FLOAT32S, FLOATS, INT, INTS, inline, kernel
+from shmreplay.kernels.jit import GIVEN_FLOAT32S, GIVEN_FLOATS, GIVEN_INTS, INT, inline, kernel
 from shmreplay.kernels.layout import HIGHEST_TREE, MAX_SEEN, PRIORITY, SUM_TREE, WORD
 from shmreplay.kernels.raw import (
     CHUNK,
@@ -74,7 +74,7 @@ def _set_priority(context: Record, row: int, row_id: int, bits: int) -> bool:
     return False
 
 
-@kernel(INT, INTS, FLOAT32S, FLOATS)
+@kernel(INT, GIVEN_INTS, GIVEN_FLOAT32S, GIVEN_FLOATS)
 def update_priorities(
     address: int, ids: np.ndarray, singles: np.ndarray, doubles: np.ndarray
 ) -> int:

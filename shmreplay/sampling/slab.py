@@ -140,7 +140,7 @@ class ReusedSlab(Slab):
     def tensors(self) -> list[Any]:
         if templates := self._templates:
             return [*map(_alias, templates)]  # Twice as quick as from NumPy.
-        self.wants_templates = _tensors_are_counted()
+        self.wants_templates = True
         return super().tensors()
 
     def as_tensors(self, batch: Batch) -> Batch | None:
@@ -154,6 +154,9 @@ class ReusedSlab(Slab):
 
     def make_templates(self) -> None:
         """While it is idle."""
+        self.wants_templates = False
+        if not _tensors_are_counted():
+            return
         torch = checks.optional_module("torch", "torch")
         views: list[Any] = [*map(np.ndarray.view, self.arrays)]
         with torch.inference_mode(False):  # Or no later batch would be fit for backward().
@@ -165,7 +168,6 @@ class ReusedSlab(Slab):
         for address in [*map(id, views), *map(id, storages), *map(_use_count, storages)]:
             counts += address, _word(address)
         self._kept, self.counts, self._templates = (views, storages), np.array(counts), templates
-        self.wants_templates = False
 
     def _counts_of_arrays(self, views: int) -> list[int]:
         """Each address is followed by the number of references that this object has there."""

@@ -17,10 +17,13 @@ FIXTURES = Path(__file__).parent / "fixtures"
 PICKLED_NAME = b"name-of-sixteen1"
 
 pytestmark = pytest.mark.filterwarnings("error")
-SINCE_0_2 = pytest.mark.parametrize("release", ["0.2.0"])
+SINCE_0_2 = pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+# Later releases let no handle into a file.
+UNTIL_0_2 = pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+ONLY_0_2 = pytest.mark.parametrize("release", ["0.2.0"])
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def release(request):
     return request.param
 
@@ -81,12 +84,13 @@ def test_errors(released):
     assert isinstance(unknown_id, KeyError) and isinstance(unknown_id, ValueError)
 
 
+@UNTIL_0_2
 def test_a_handle_opens_the_buffer_of_its_name(released, played):
     with released("handle", played.name, played._token) as handle:
         assert_same(handle, played)
 
 
-@SINCE_0_2
+@ONLY_0_2
 @pytest.mark.parametrize("what", ["handle", "mix"])
 def test_a_handle_is_refused_if_another_buffer_has_taken_its_name(released, played, what):
     with pytest.raises(FileNotFoundError, match="another has its name"):
@@ -99,6 +103,7 @@ def test_a_new_pickle_names_only_the_public_package(value):
     assert b"shmreplay." not in pickle.dumps(value)
 
 
+@UNTIL_0_2
 def test_a_handle_of_weights_opens_those_of_its_name(released):
     target = {"w": np.zeros(3)}
     with sr.SharedWeights({"w": np.arange(3.0)}) as weights:
@@ -129,7 +134,7 @@ def test_compressed_and_mutable_fields_and_the_options_of_a_draw(released):
     ]
 
 
-@SINCE_0_2
+@ONLY_0_2
 def test_a_mix_and_a_batch_of_it_with_later_rows(released, played):
     mix, batch = released("mix", played.name, played._token), released("mixed_rows")
 

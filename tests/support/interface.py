@@ -6,7 +6,7 @@ import inspect
 MODULES = ("shmreplay", "shmreplay.cli")
 INTEGRATIONS = ("d4rl", "distributed", "minari", "sb3", "torchrl")
 # Users get these from a call, and never construct them.
-MADE_ELSEWHERE = ("Batch", "Collector", "Writer")
+MADE_ELSEWHERE = ("Batch", "Collector", "Reader", "Writer")
 PROTOCOLS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__next__")
 
 
