@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.loading import Film, contents, goal_reward
+from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 
 import shmreplay as sr
@@ -192,6 +193,40 @@ def test_to_gives_a_drawn_batch_as_the_user_has_changed_it(make_buffer):
         assert weighed.to("cpu").weights.tolist() == [0] * 3
         assert discounted.to("cpu").discount.tolist() == [1] * 3
         assert reshaped.to("cpu")["x"].shape == (6,)
+
+
+def test_to_shares_the_batchs_memory_after_an_earlier_tensor_was_moved(make_buffer):
+    buffer = make_buffer(1, {"x": sr.Field()})
+    buffer.add(x=1)
+    for _ in range(6):
+        buffer.sample(2).to("cpu")
+    batch = buffer.sample(2)
+
+    batch.to("cpu")["x"].share_memory_()  # As a multiprocessing queue does.
+    batch["x"][:] = 7
+
+    assert batch.to("cpu")["x"].tolist() == [7, 7]
+
+
+def in_a_fake_mode(function):
+    def call(scale):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            return function(scale)
+
+    return call
+
+
+@pytest.mark.parametrize("wrap", [torch.func.grad, torch.func.functionalize, in_a_fake_mode])
+def test_draws_inside_a_transform_of_torchs_leave_later_batches_plain(make_buffer, wrap):
+    buffer = make_buffer(100, {"x": sr.Field()})
+    buffer.extend(x=np.arange(100))
+    loss = wrap(lambda scale: (scale * buffer.sample(3).to("cpu")["x"]).sum())
+
+    for _ in range(6):
+        loss(torch.ones(()))
+
+    for batch in (buffer.sample(3).to("cpu") for _ in range(6)):
+        assert batch["x"].numpy().tolist() == batch.ids.tolist()
 
 
 def test_a_compiled_function_may_call_to(make_buffer):

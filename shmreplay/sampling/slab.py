@@ -2,7 +2,8 @@
 
 Each array has memory of its own, so that keeping a batch's rewards does not keep its images.
 A batch gets a slab's own arrays. They serve again only if nobody holds them, and if nobody has
-changed their shapes or flags.
+changed their shapes or flags. A slab that is asked for tensors keeps one for each array, its
+*templates*, and batches get aliases of those.
 """
 
 import ctypes
@@ -47,9 +48,22 @@ def _word(address: int) -> int:
     return ctypes.c_int64.from_address(address).value
 
 
+def _counts_at(addresses: list[int]) -> list[int]:
+    return [number for address in addresses for number in (address, _word(address))]
+
+
 def _use_count(storage: Any) -> int:
     """The address of the word that counts a storage's tensors."""
     return storage._cdata + WORD
+
+
+def _tensors_are_plain(torch: Any) -> bool:
+    """Inside `torch.func.grad` or a fake mode they are not, and none may reach a later batch."""
+    tensor = torch.from_numpy(array := np.zeros(1))
+    try:
+        return type(tensor) is torch.Tensor and tensor.data_ptr() == _address_of(array)
+    except RuntimeError:
+        return False
 
 
 @functools.cache
@@ -130,6 +144,7 @@ class ReusedSlab(Slab):
         self.memories, self._names = memories, names
         self.wants_templates = False
         self._templates: list[Any] = []
+        self._unmoved = NO_INTS  # Those of `counts` that hold while the templates share the memory.
         if names.is_flat:
             batch = names.batch(arrays, NO_INTS)
             self.fields, self.attributes = batch._fields, attributes_of(batch)
@@ -144,10 +159,10 @@ class ReusedSlab(Slab):
         return super().tensors()
 
     def as_tensors(self, batch: Batch) -> Batch | None:
-        """For `Batch.to`. `None` if the user has changed the batch's attributes or shapes."""
+        """For `Batch.to`. `None` if the user has changed attributes or shapes, or moved a tensor."""
         if (
             all(map(operator.is_, attributes_of(batch), self.attributes))
-            and inputs.fingerprint.run(self.array_ids, NO_INTS) == self.fingerprint
+            and inputs.fingerprint.run(self.array_ids, self._unmoved) == self.fingerprint
         ):
             return self._names.batch(self.tensors(), batch.ids, batch._odds)
         return None
@@ -155,19 +170,20 @@ class ReusedSlab(Slab):
     def make_templates(self) -> None:
         """While it is idle."""
         self.wants_templates = False
-        if not _tensors_are_counted():
-            return
         torch = checks.optional_module("torch", "torch")
+        if not (_tensors_are_plain(torch) and _tensors_are_counted()):
+            return
         views: list[Any] = [*map(np.ndarray.view, self.arrays)]
         with torch.inference_mode(False):  # Or no later batch would be fit for backward().
             templates = [*map(torch.from_numpy, views)]
         storages = [*map(torch.Tensor.untyped_storage, templates)]
         # A storage that is moved, as by share_memory_(), lets go of its view. And a user can hold
         # a storage without a tensor.
-        counts = self._counts_of_arrays(views=1)
-        for address in [*map(id, views), *map(id, storages), *map(_use_count, storages)]:
-            counts += address, _word(address)
-        self._kept, self.counts, self._templates = (views, storages), np.array(counts), templates
+        unmoved = _counts_at([*map(id, views)])
+        unheld = _counts_at([*map(id, storages), *map(_use_count, storages)])
+        counts = np.array(self._counts_of_arrays(views=1) + unmoved + unheld)
+        self._kept, self._unmoved = (views, storages), np.array(unmoved)
+        self.counts, self._templates = counts, templates
 
     def _counts_of_arrays(self, views: int) -> list[int]:
         """Each address is followed by the number of references that this object has there."""

@@ -197,6 +197,21 @@ def test_row_is_drawn_anew_if_it_goes_before_its_wide_fields_are_read(
             assert np.array_equal(batch.future["obs"]["state"], later["obs"]["state"])
 
 
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_nothing_that_was_kept_before_a_clear_comes_after_it(
+    make_buffer, cpu_or_lagging, threaded, prefetch
+):
+    film = Film(make_buffer, 40, **PARTS["several"])
+    options = {"device": cpu_or_lagging, "cache_bytes": PLENTY, "seed": by_number, **N_STEP}
+
+    with sr.Loader(film.buffer, 16, prefetch=prefetch, **options) as loader:
+        for number in range(4):
+            film.play(5, 9)
+            batch = next(loader)
+            assert contents(batch) == contents(film.buffer.get(batch.ids, **N_STEP)), number
+            film.buffer.clear()
+
+
 def test_count_of_batches_may_run_out_and_start_again(make_buffer, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BATCHES", 2)
     film = Film(make_buffer)
