@@ -28,7 +28,7 @@ attributes_of = operator.attrgetter(*ATTRIBUTES)
 
 
 class Odds(NamedTuple):
-    """How a batch was drawn from a whole buffer."""
+    """How a batch was drawn from a whole buffer, so that learners can weigh theirs together."""
 
     beta: float
     population: int
@@ -73,7 +73,7 @@ class Batch(Mapping[str, Any]):
     ) -> None:
         self._fields = fields
         self._odds = odds
-        self._slab: Any = None  # Set by `Layout.numpy_batch`.
+        self._slab: Any = None  # `Layout.numpy_batch` sets a `ReusedSlab`, which makes `to` quick.
         self.ids = ids
         self.weights = weights
         self.discount = discount

@@ -3,7 +3,8 @@
 A frame never changes under its id, and neither do the fixed fields of a row, which count as one
 frame here. So a draw gathers ids in place of values, a table on the host turns them into slots of a
 tensor, and only the frames that had no slot travel with the batch. The device then gathers the
-batch from those slots.
+batch from those slots. So each batch goes through `begin`, `fetch` after each gather, and
+`assemble`. A *ring* here is the frames of a field and its twin, or a buffer's `ROWS`.
 """
 
 import math

@@ -81,7 +81,7 @@ def download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return wait
 
 
-class _Block(NamedTuple):
+class _Pack(NamedTuple):
     """Some arrays that lie together and go in one copy."""
 
     start: int
@@ -91,15 +91,15 @@ class _Block(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _packed(forms: Forms) -> tuple[list[int], list[_Block]]:
-    """The offset of each array, and the blocks. The smallest arrays share one."""
+def _packed(forms: Forms) -> tuple[list[int], list[_Pack]]:
+    """The offset of each array, and the packs. The smallest arrays share one."""
     sizes = [align(math.prod(shape) * dtype.itemsize, CACHE_LINE) for shape, dtype in forms]
     groups: list[list[int]] = []
     for number in sorted(range(len(forms)), key=sizes.__getitem__):
         if not groups or sum(sizes[x] for x in groups[-1]) + sizes[number] > SHARED_BYTES:
             groups.append([])
         groups[-1].append(number)
-    offsets, blocks, start = [0] * len(forms), [], 0
+    offsets, packs, start = [0] * len(forms), [], 0
     for group in groups:
         group.sort(key=lambda number: forms[number][1].str)
         *starts, stop = itertools.accumulate((sizes[number] for number in group), initial=start)
@@ -117,9 +117,9 @@ def _packed(forms: Forms) -> tuple[list[int], list[_Block]]:
             if stop > end:
                 lengths.append((stop - end) // dtype.itemsize)
             cuts.append((torch_dtype(dtype), lengths, pieces))
-        blocks.append(_Block(start, stop, cuts))
+        packs.append(_Pack(start, stop, cuts))
         start = stop
-    return offsets, blocks
+    return offsets, packs
 
 
 def _pinned(nbytes: int) -> np.ndarray:
@@ -139,7 +139,7 @@ class _Area:
         self.used = 0  # and would be this far if it held all of this batch's.
         self._memory = self.extra[0]
         self._forms: Forms = ()
-        self._blocks: list[tuple[torch.Tensor, _Block]] = []
+        self._packs: list[tuple[torch.Tensor, _Pack]] = []
 
     def reuse(self, forms: Forms) -> Slab:
         if self.copied is not None:
@@ -147,23 +147,23 @@ class _Area:
             self.copied.synchronize()
         self.extra, self.used = self.extra[-1:], 0
         if forms != self._forms:
-            self._forms, (offsets, blocks) = (), _packed(tuple(forms))
-            if len(self._memory) < blocks[-1].stop:
-                self._memory = _pinned(blocks[-1].stop)
+            self._forms, (offsets, packs) = (), _packed(tuple(forms))
+            if len(self._memory) < packs[-1].stop:
+                self._memory = _pinned(packs[-1].stop)
             memory, places = self._memory, zip(forms, offsets, strict=True)
             arrays = [np.ndarray(*form, memory, offset) for form, offset in places]
             self.slab = Slab(arrays, np.add(offsets, address_of(memory)))
-            self._blocks = [(torch.from_numpy(memory[x.start : x.stop]), x) for x in blocks]
+            self._packs = [(torch.from_numpy(memory[x.start : x.stop]), x) for x in packs]
             self._forms = forms
         return self.slab
 
     def upload(self, device: torch.device) -> tuple[list[Any], list[torch.Tensor]]:
-        """A tensor for each array, and the memory of each block."""
+        """A tensor for each array, and the memory of each pack."""
         tensors: list[Any] = [None] * len(self._forms)
         memories = []
-        for pinned, block in self._blocks:
+        for pinned, pack in self._packs:
             memories.append(memory := pinned.to(device, non_blocking=True))
-            for dtype, lengths, places in block.cuts:
+            for dtype, lengths, places in pack.cuts:
                 # Views would share a version, and editing one would break another's backward().
                 pieces = memory.view(dtype).unsafe_split_with_sizes(lengths)
                 for number, piece, shape in places:

@@ -1,6 +1,6 @@
 """`Loader`: batches on the learner's device.
 
-`next` goes to a `Prefetcher`, which decides when and on which thread `Draws` runs the plan.
+`next` goes to `Prefetcher.take`, which decides when and on which thread `Draws` runs the plan.
 Its destination is a `Transfer`, which takes the batch to the device.
 """
 

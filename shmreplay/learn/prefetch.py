@@ -56,7 +56,7 @@ class Prefetcher:
             if draws is None:
                 raise closed_error()
             transfer = draws.transfer
-            if transfer.has_stream:
+            if transfer.has_stream:  # With the `_depth` that are ahead, that makes prefetch + 2.
                 transfer.wait_for_learner(self._prefetch + 2 - self._depth)
             if self._depth:
                 batch, nbytes, receive = self._take_the_oldest(draws)
@@ -68,7 +68,7 @@ class Prefetcher:
             self.batches += 1
             self.bytes_sent += nbytes
             if nbytes > self._largest:
-                self._weigh(draws, batch)
+                self._use_a_thread_if_slow(draws, batch)
                 self._largest = nbytes
             if self._depth:
                 self._draw_ahead(draws)
@@ -155,7 +155,7 @@ class Prefetcher:
         while self._ahead:
             self._ahead.pop().error = None  # Its traceback would keep the cache.
 
-    def _weigh(self, draws: Draws, batch: Batch) -> None:
+    def _use_a_thread_if_slow(self, draws: Draws, batch: Batch) -> None:
         nbytes = bytes_of(batch)
         is_slow = nbytes + _BYTES_FOR_A_ROW * getattr(batch.ids, "size", 0) >= SLOW_BYTES
         if self._most and (self._worker or is_slow):

@@ -32,7 +32,7 @@ _GIVE_UP_ROUNDS, _GIVE_UP_SECONDS = 64, 2.0
 
 
 class Prepared(Protocol):
-    """What the fillers of a batch use of its `Plan`."""
+    """A `Plan`, as far as its fillers use it. They cannot import that, since it imports them."""
 
     options: Options
     schema: Schema
@@ -58,7 +58,7 @@ class Part:
         self.source, self.store = source, source.store
         self.selector, self.gather = selector, gather
         self.subject = subject  # What errors call the buffer.
-        self.is_whole_buffer = selector is source.selector
+        self.is_whole_buffer = selector is source.selector  # Only then has a batch `Odds`.
         self._replace = replace
 
     def draw(self, ids: np.ndarray, taken: np.ndarray = NO_INTS) -> Masses:

@@ -34,7 +34,7 @@ _ATTEMPTS = 4
 
 
 class Plan:
-    """It has one part for a buffer, and with `shares` one for each buffer of a `Mix` that has any.
+    """It has one part for a plain buffer, or one for each buffer of a `Mix` whose share is not 0.
 
     One call uses it at a time, and it lasts no longer than its sampler.
     """
@@ -45,7 +45,7 @@ class Plan:
         self.sources, self.options, self.destination = sampler, options, sampler.destination
         self.slab_for, self._finish = self.destination.slab_for, self.destination.finish
         self._size = size = math.prod(options.shape)
-        self._split = shares and split(shares, size)
+        self._split = shares and split(shares, size)  # `None` but for a `Mix`, as is `arrangement`.
         numbers = [number for number, share in enumerate(shares or [1]) if share]
         sources = [sampler.source(number) for number in numbers]
         schema = self.schema = sources[0].store.settings.schema
@@ -99,7 +99,7 @@ class Plan:
             )
         elif self.options.starts:
             weights.fill(1)  # They do not count as drawn.
-        else:
+        else:  # `part` is the only one.
             population, total = part.selector.finish(part.masses, weights, beta)
             if part.is_whole_buffer:
                 odds = beta, population, part.masses, total

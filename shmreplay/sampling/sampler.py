@@ -59,7 +59,7 @@ class Samplers:
         self._thread = _Thread()
 
     def draw(self, call: tuple[Any, ...], beta: Any, gamma: Any, seed: Any) -> Batch:
-        """As with `borrowed`, which would take a third of a small draw."""
+        """Run the plan for `call`. `borrowed` is written out, or it would take a third longer."""
         idle = self._thread.idle
         sampler = idle.pop() if idle else Sampler(self._handles)
         try:

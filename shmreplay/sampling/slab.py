@@ -159,7 +159,7 @@ class ReusedSlab(Slab):
         return super().tensors()
 
     def as_tensors(self, batch: Batch) -> Batch | None:
-        """For `Batch.to`. `None` if the user has changed attributes or shapes, or moved a tensor."""
+        """For `Batch.to`. `None` if the user changed attributes or shapes, or moved a tensor."""
         if (
             all(map(operator.is_, attributes_of(batch), self.attributes))
             and inputs.fingerprint.run(self.array_ids, self._unmoved) == self.fingerprint

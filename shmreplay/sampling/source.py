@@ -89,7 +89,7 @@ class Source:
 
 
 class Sources:
-    """What the plans of one sampler share: a source for each buffer, and the layouts."""
+    """The base of `Sampler`, which its plans share: a source for each buffer, and the layouts."""
 
     def __init__(self, handles: Sequence[Handle], destination: Destination | None) -> None:
         self.destination = destination or Destination()
