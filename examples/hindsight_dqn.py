@@ -25,9 +25,14 @@ EVALUATE_EVERY = 500
 TARGET_SUCCESS = 0.99
 
 
+def compute_terminated(achieved, desired, info):
+    """Whether the goal is reached, for one step or for many."""
+    return (achieved == desired).all(-1)
+
+
 def compute_reward(achieved, desired, info):
-    """0 at the goal and -1 elsewhere, for one step or for many."""
-    return (achieved == desired).all(-1) - 1.0
+    """0 at the goal and -1 elsewhere."""
+    return compute_terminated(achieved, desired, info) - 1.0
 
 
 class BitFlipping(gym.Env):
@@ -81,8 +86,7 @@ def td_errors(network, target, batch):
     with torch.no_grad():
         best = network(batch["next_obs"]).argmax(1, keepdim=True)
         future = target(batch["next_obs"]).gather(1, best).squeeze(1)
-    # The flags belong to the goal that was stored. The reward tells whether this one is reached.
-    wanted = batch["reward"] + GAMMA * future * (batch["reward"] < 0)
+    wanted = batch["reward"] + batch.discount * future  # The discount is 0 at a new goal too.
     return wanted - network(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
 
 
@@ -112,7 +116,9 @@ def main(argv=None):
     target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     # In 80% of each batch, the goal becomes a pattern that the row's episode went on to reach.
-    hindsight = None if args.no_hindsight else sr.Hindsight(compute_reward, share=0.8)
+    hindsight = sr.Hindsight(compute_reward, share=0.8, terminated=compute_terminated)
+    if args.no_hindsight:
+        hindsight = None
 
     envs = make_envs(args.bits, ENVS)
     with sr.ReplayBuffer(100_000, sr.fields_for(envs), seed=args.seed) as buffer:
@@ -126,7 +132,7 @@ def main(argv=None):
             if len(buffer) < MIN_SIZE:
                 continue
 
-            batch = buffer.sample(BATCH_SIZE, hindsight=hindsight).to("cpu")
+            batch = buffer.sample(BATCH_SIZE, gamma=GAMMA, hindsight=hindsight).to("cpu")
             optimizer.zero_grad()
             (td_errors(network, target, batch) ** 2).mean().backward()
             optimizer.step()

@@ -378,7 +378,8 @@ class Cursor:
 
     def _keep(self, ids: np.ndarray) -> bool:
         if fetched := self._keeper.fetch(ids.copy()):
-            rows = np.hstack([_bytes_of(x, len(ids)) for x in fetched[1][: len(self.paths)]])
+            columns = [_bytes_of(x, len(ids)) for x in fetched[1][: len(self.paths)]]
+            rows = np.hstack([np.empty((len(ids), 0), np.uint8), *columns])  # There may be none.
             self._kept.update(zip(ids.tolist(), map(bytes, rows), strict=True))
         return bool(fetched)
 

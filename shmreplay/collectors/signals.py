@@ -3,17 +3,18 @@
 A SIGTERM, from end to end:
 
 1. Python writes its number to the wake-up pipe, at once and under any handler. The supervisor's
-   thread reads that (`had_sigterm`), and restarts no more collectors.
+   thread reads that at each tick of 20 ms (`read_sigterm`), and restarts no more collectors.
 2. The main thread runs `_handle`, which makes an exit due. If the program has a handler of its own,
-   that runs instead, and the program leaves the block when it likes. So that it can, paced draws
-   stop waiting once the collectors have gone (`activity.Run`).
+   that runs instead, and the program leaves the `with` block when it likes. So that it can, paced
+   draws stop waiting once the collectors have gone (`activity.Run`, which each tick updates).
 3. `Interrupter.interrupt` raises `SystemExit(143)`. Inside `interrupts.deferred()`, as in a save,
-   it stays due, and the supervisor sends `NUDGE` at each tick, which runs `_handle` again.
+   it stays due, and at each tick the supervisor sends `NUDGE` (SIGURG), which runs `_handle` again.
 4. The program's `finally` clauses run. While that exception lives, nothing else is raised.
-5. `Collectors.__exit__` has the supervisor end the collectors (`janitor.ProcessTree.step_to_end`).
-   Each gets a SIGTERM, which `child` turns into its own `SystemExit`, and later a SIGKILL.
-6. The earlier handlers are put back, the exception goes on, and Python exits with its code. If the
-   process is killed before that, `memory.watcher` ends the collectors and removes the blocks.
+5. `Collectors.__exit__` runs `Supervisor.stop`. Each collector gets a SIGTERM, which
+   `child._ExitHandler` turns into its own `SystemExit`, and later a SIGKILL (`janitor`).
+6. The earlier handlers are put back, and the exception goes on. A SIGTERM that came during step 5
+   is raised now (`Collectors._raise_what_is_due`). If the process is killed before that,
+   `memory.watcher` ends the collectors and removes the shared memory.
 
 A failure joins at step 3, as `CollectorError`. Ctrl-C is left to Python, and joins at step 4.
 """
@@ -103,7 +104,7 @@ class Interrupter:
     def nudge(self) -> None:
         """For the supervisor's thread: have the main thread run `_handle`, if there is cause."""
         # Python does not handle a SIGTERM that came just before a sleep until something wakes it.
-        is_news = had_sigterm() and not self._woke_for_sigterm
+        is_news = read_sigterm() and not self._woke_for_sigterm
         self._woke_for_sigterm |= is_news
         is_due = is_news or _exit_is_due() or self._failure_is_due()
         if is_due and self in _state.interrupters:
@@ -154,7 +155,7 @@ def _exit_is_due() -> bool:
     return _state.exit_is_due and not _state.exits.is_unwinding()
 
 
-def had_sigterm() -> bool:
+def read_sigterm() -> bool:
     """For any thread, also while native code keeps the main one from running its handlers."""
     with _state.pipe_lock, contextlib.suppress(OSError):
         while _state.pipe and (numbers := os.read(_state.pipe[0], 4096)):
@@ -186,7 +187,7 @@ def _uninstall(hand_on: bool = True) -> None:
             with contextlib.suppress(OSError, ValueError):  # Its owner has closed it.
                 signal.set_wakeup_fd(_state.their_wakeup if current == pipe[1] else current)
             if hand_on:
-                had_sigterm()
+                read_sigterm()
             _state.pipe, _state.had_sigterm = None, False
             for descriptor in pipe:
                 os.close(descriptor)

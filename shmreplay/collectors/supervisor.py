@@ -130,7 +130,7 @@ class Supervisor:
 
     def _look(self) -> None:
         before, self._looked_at = self._looked_at, time.monotonic()
-        self.had_sigterm |= signals.had_sigterm()
+        self.had_sigterm |= signals.read_sigterm()
         for worker in self.workers:
             worker.look(unwatched=max(0.0, self._looked_at - before - _LONGEST_TICK))
         self._look_after_trees()
@@ -146,7 +146,7 @@ class Supervisor:
             if options.stall_timeout and not self.had_sigterm:
                 worker.end_if_stalled(options.stall_timeout)
             return
-        self.had_sigterm |= signals.had_sigterm()  # Restarting the previous one took time.
+        self.had_sigterm |= signals.read_sigterm()  # Restarting the previous one took time.
         if worker.has_finished or (self.had_sigterm and worker.may_have_had_sigterm):
             worker.is_over = True
             return

@@ -86,7 +86,7 @@ def fingerprint(arrays: np.ndarray, counts: np.ndarray) -> int:
     for index in range(0, len(counts), 2):
         if int64s(counts[index])[0] != counts[index + 1]:
             return 0
-    total = np.int64(0)
+    total = 0
     for index in range(len(arrays)):
         array = arrays[index]
         state = _mixed(int64s(array + _DATA)[0], int32s(array + _FLAGS)[0])

@@ -122,14 +122,7 @@ class Loader:
         count = len(alarms)
         try:
             alarms.append(self._check_open)  # As `waiting.alarm`, which takes a tenth of a draw.
-            for check in alarms:
-                check()
-            updates = self._updates
-            if updates.last and self._repeats_exactly:
-                updates.last.wait()  # Or a batch would depend on the device's pace.
-            if updates.errors:
-                raise updates.errors.popleft()
-            return self._prefetcher.take()
+            return self._next()
         finally:
             del alarms[count:]
             self._seconds_waited += perf_counter() - started
@@ -184,6 +177,16 @@ class Loader:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Loader cannot be pickled. Send the buffer, and make a Loader there.")
+
+    def _next(self) -> Batch:
+        for check in waiting.thread.alarms:
+            check()
+        updates = self._updates
+        if updates.last and self._repeats_exactly:  # Or a batch would depend on the device's pace.
+            updates.last.wait()
+        if updates.errors:
+            raise updates.errors.popleft()
+        return self._prefetcher.take()
 
     def _forked_error(self) -> RuntimeError:
         return RuntimeError(

@@ -124,6 +124,20 @@ def test_windows_are_those_of_sample_sequences_however_many_envs_share_the_room(
         np.testing.assert_equal(batch.to_dict(), expected.to_dict())
 
 
+@pytest.mark.parametrize("keys", [None, []])
+def test_the_window_of_a_slow_env_comes_after_its_first_row_is_overwritten(make_buffer, keys):
+    buffer = make_buffer(8, {"x": sr.Field()})
+    slow = buffer.writer(1, autoreset=None)
+    with buffer.reader(2, keys=keys) as reader:
+        first = slow.add(x=[1])
+        for _ in range(10):
+            ids = buffer.extend(x=[0, 0])
+            assert reader.take(1, timeout=0).ids.tolist() == [ids.tolist()]
+        second = slow.add(x=[2])
+
+        assert reader.take(1, timeout=0).ids.tolist() == [[*first, *second]]
+
+
 def test_without_a_hold_writers_go_on_and_the_reader_counts_what_it_missed(make_buffer):
     buffer = make_buffer(6, X)
     with buffer.reader(hold=False) as by_row, buffer.reader(3, burn_in=1, hold=False) as by_window:
