@@ -9,7 +9,14 @@ UNKNOWN = "Not known."
 # By a pattern for the start of "work: measure".
 REASONS = {
     "small, prioritized sample and update 32:": (
-        "Much of so small a draw is Python, which calls the kernels and makes the fields' views."
+        "Half of so small a draw and update is Python, around five kernel calls."
+    ),
+    "small, prioritized sample and update 256:": (
+        "Three quarters are in the kernels, and half of that is the way down the sum tree."
+    ),
+    "small, time added to a gradient step": (
+        "The step leaves the caches cold, so each line of Python and each row takes several times "
+        "as long as in a tight loop."
     ),
     r"small, \d+ rows as tensors": (
         "Torch makes a new tensor for each field and for the weights, whatever their size."

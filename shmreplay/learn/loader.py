@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from shmreplay.batch import Batch
 from shmreplay.buffer.reader import Reader
 from shmreplay.learn.draws import Draws
-from shmreplay.learn.prefetch import Prefetcher, require_memory
+from shmreplay.learn.prefetch import Prefetcher, closed_error, require_memory
 from shmreplay.learn.priorities import PriorityUpdates
 from shmreplay.learn.threads import Worker, end_all
 from shmreplay.learn.transfer import TensorTransfer, Transfer
@@ -143,7 +143,8 @@ class Loader:
         """
         if self._is_forked:
             raise self._forked_error()
-        self._check_open()
+        if self._prefetcher.is_closed:
+            raise closed_error()
         self._updates.add(ids, priorities)
 
     def stats(self) -> dict[str, int | float]:

@@ -25,14 +25,15 @@ def update(context: KernelContext, ids: Any, priorities: Any) -> int:
         ids = values.as_ids("ids", ids)
     if type(priorities) is not ndarray and is_tensor(priorities):
         priorities = tensor_to_array(priorities)
-    if type(priorities) is ndarray and priorities.dtype is _FLOAT32:  # A TD error, nearly always.
-        singles, doubles = priorities.ravel(), NO_FLOATS
-    else:
+    if type(priorities) is not ndarray or priorities.dtype is not _FLOAT32:  # Unlike a TD error.
         priorities = values.as_priorities("priorities", priorities)
-        singles, doubles = _NO_SINGLES, priorities.ravel()
-    if ids.shape != priorities.shape:
+    if ids.strides != (8,) or priorities.strides != (4,) or len(ids) != len(priorities):
         check_shapes(ids, priorities)
-    applied = kernels.update_priorities.run(context.address, ids.ravel(), singles, doubles)
+        ids, priorities = ids.ravel(), priorities.ravel()
+    singles, doubles = priorities, NO_FLOATS
+    if priorities.dtype is not _FLOAT32:
+        singles, doubles = _NO_SINGLES, priorities
+    applied = kernels.update_priorities.run(context.address, ids, singles, doubles)
     if applied >= 0:
         if context.store.update_logs:
             for reference in context.store.update_logs.copy():
