@@ -12,7 +12,7 @@ REASONS = {
         "Half of so small a draw and update is Python, around five kernel calls."
     ),
     "small, prioritized sample and update 256:": (
-        "Three quarters are in the kernels, and half of that is the way down the sum tree."
+        "Four fifths are in the kernels, and half of that is the way down the sum tree."
     ),
     "small, time added to a gradient step": (
         "The step leaves the caches cold, so each line of Python and each row takes several times "
@@ -37,8 +37,9 @@ REASONS = {
         "Unpacking takes a store for each 4 bytes that differ from the key frame, and busy games "
         "have hundreds of those in a frame."
     ),
-    "compressed Atari, saving": (
-        "The checksum and finding each row's frames come on top of the write."
+    r".*, saving ": (
+        "Each byte is summed twice, for its zip member and for the whole file, and finding each "
+        "row's frames comes on top of the write."
     ),
     r"Loader, Atari .*: times less with the cache": (
         "The host still draws the rows, looks up every frame, copies the new ones and calls torch."
