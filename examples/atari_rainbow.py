@@ -336,7 +336,7 @@ class Learner:
     def save(self, buffer):
         state = {name: part.state_dict() for name, part in self.parts.items()}
         torch.save(state | {"updates": self.updates, "settings": self.fixed}, f"{self.file}.tmp")
-        buffer.save(self.buffer_file, hold=True)
+        buffer.save(self.buffer_file)
         os.replace(f"{self.file}.tmp", self.file)  # A kill during the save leaves the old pair.
 
     def resume(self):
@@ -524,7 +524,7 @@ def main(argv=None):
             try:
                 result = train(args, learner, buffer, weights, snapshots, workers, log)
                 learner.save(buffer)
-            except (KeyboardInterrupt, SystemExit):  # In this block, SIGTERM raises SystemExit.
+            except (KeyboardInterrupt, SystemExit, sr.CollectorError):  # SIGTERM is a SystemExit.
                 learner.save(buffer)
                 print("Saved. The same command resumes.", flush=True)
                 raise
