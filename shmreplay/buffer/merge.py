@@ -98,7 +98,7 @@ def fetch(handle: Handle, ids: np.ndarray) -> Batch:
         assert fetched, "held rows stay"
         layout, arrays = fetched
         arrays[layout.weights].fill(1)
-        return layout.batch([array.view() for array in arrays], ids)
+        return layout.batch(arrays, ids)
 
 
 class _Sender:

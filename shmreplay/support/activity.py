@@ -25,7 +25,7 @@ class Run:
     began: int  # As `time.monotonic_ns` counts.
     has_ended: bool = False  # No collector is left, or will be restarted.
     had_sigterm: bool = False  # This process has, since the block began.
-    left: int = sys.maxsize  # When the block was.
+    left: int = sys.maxsize  # When the program left the block.
 
     def leave(self) -> None:
         self.has_ended, self.left = True, time.monotonic_ns()
