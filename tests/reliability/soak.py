@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import os
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from shmreplay.kernels.layout import FLOOR
 from shmreplay.store import holds
 
 WRITERS, LEARNERS, ENVS = 8, 2, 8
-NEVER_KILLED = (0, WRITERS)  # One of each kind lives throughout, so that a leak would show.
+NEVER_KILLED = [0, WRITERS]  # One of each kind lives throughout, so that a leak would show.
 CAPACITY = 50_000
 STACK = (4, 64)
 KILLS_PER_SECOND = 5  # And as many pauses.
@@ -34,14 +35,28 @@ LEAST_P_VALUE = 1e-6
 
 # What each worker's place on the board holds. Only that worker adds to its counts.
 COUNTS = ("rows checked", "rows changed", "saves", "saves overtaken", "rows read in order")
-PLACE = np.dtype([("beat", "f8"), ("sprint", "i8"), ("quit", "i8"), *((x, "i8") for x in COUNTS)])
+ORDERS = ("sprint", "measure", "quit")
+PLACE = np.dtype([("beat", "f8"), ("resources", "i8", 2), *((x, "i8") for x in ORDERS + COUNTS)])
+
+malloc_trim = ctypes.CDLL(None).malloc_trim
+
+
+def rounds(place):
+    """Until the order to quit. Resources are measured between rounds, when no call is at work."""
+    while True:
+        is_last = bool(place["quit"])
+        if place["measure"]:
+            place["resources"], place["measure"] = resources(), 0
+        if is_last:
+            return
+        yield
 
 
 def write(buffer, place, journal, rng, generation):
     steps = tape(1000 * generation + np.arange(ENVS), STACK)
     priorities = rng.lognormal(0, 2, (len(steps), ENVS))
     writer = buffer.writer(ENVS, autoreset=None)
-    while not place["quit"]:
+    for _ in rounds(place):
         for step, priority in zip(steps, priorities, strict=True):
             ids = writer.add(step, priority=priority if generation % 3 else None)
             journal[ids % len(journal)] = ids
@@ -60,8 +75,10 @@ def learn(buffer, place, path, rng):
         lambda: buffer.sample_sequences(8, 6, burn_in=2, pad=False),
         lambda: buffer.sample(32, future=sr.Future()),
     )
+    if place["measure"]:  # A process's first buffer starts its watcher, which keeps a socket.
+        sr.ReplayBuffer(1, {"x": sr.Field()}).close()
     next_save = time.monotonic() + rng.uniform(0, SECONDS_PER_SAVE)
-    while not place["quit"]:
+    for _ in rounds(place):
         with contextlib.suppress(sr.EmptyError):  # Just after clear().
             batch = draws[rng.integers(len(draws))]()
             place["rows checked"] += check(batch)
@@ -130,10 +147,11 @@ def save(buffer, place, path, hold=False):
         place["saves overtaken"] += 1
 
 
-def resources(pid):
-    """A process's private memory in bytes, and its number of descriptors."""
-    kilobytes = Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]
-    return 1024 * int(kilobytes), len(os.listdir(f"/proc/{pid}/fd"))
+def resources():
+    """This process's private memory in bytes, and its number of descriptors."""
+    malloc_trim(0)  # What has been freed does not count.
+    kilobytes = Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]
+    return 1024 * int(kilobytes), len(os.listdir("/proc/self/fd"))
 
 
 class Soak:
@@ -153,6 +171,7 @@ class Soak:
         try:
             for number in range(WRITERS + LEARNERS):
                 self.start(number)
+            wait_until(lambda: not self.board["measure"].any(), "the first measurements")
             self.disturb_for(seconds)
             self.finish()
         finally:
@@ -165,7 +184,7 @@ class Soak:
     def start(self, number):
         self.figures["processes"] += 1
         place, rng = self.board[number], np.random.default_rng(self.rng.integers(2**63))
-        place["beat"] = place["sprint"] = 0
+        place["beat"], place["sprint"], place["measure"] = 0, 0, number in NEVER_KILLED
         if number < WRITERS:
             job = write, self.buffer, place, self.journal, rng, self.figures["processes"]
         else:
@@ -174,19 +193,23 @@ class Soak:
 
     def disturb_for(self, seconds):
         """A slow machine takes longer, and never does less."""
-        started, rounds = time.monotonic(), round(KILLS_PER_SECOND * seconds)
-        for turn in range(rounds):
+        started = time.monotonic()
+        for turn in range(round(KILLS_PER_SECOND * seconds)):
             for harm in (self.kill_one, self.pause_one):
                 harm()
                 self.audit()
             if turn % ROUNDS_PER_CHORE == ROUNDS_PER_CHORE // 4:
                 self.clear()
                 self.check_checkpoint()
-            pids = [os.getpid(), *(self.workers[number].pid for number in NEVER_KILLED)]
-            self.resources.append([resources(pid) for pid in pids])
+            self.note_resources()
             while self.resume_those_due() < started + (turn + 1) / KILLS_PER_SECOND:
                 self.audit()
                 time.sleep(0.01)
+
+    def note_resources(self):
+        """Those of the workers are from the end of a round, which may be long ago."""
+        self.resources.append([resources(), *self.board["resources"][NEVER_KILLED]])
+        self.board["measure"][NEVER_KILLED] = 1
 
     def kill_one(self):
         number = self.stop_one("kills", spared=NEVER_KILLED)
@@ -256,6 +279,7 @@ class Soak:
             worker.resume()
         # Rows must be there for the last checks, however recent the last clear().
         wait_until(lambda: len(self.buffer) > CAPACITY // 10, "rows")
+        self.note_resources()
         self.board["quit"] = 1
         for number, worker in self.workers.items():
             assert worker.join() == 0, f"worker {number} failed"
@@ -282,14 +306,14 @@ class Soak:
         assert np.array_equal(buffer.ids(), ids[-CAPACITY:]), "capacity was lost"
 
     def check_resources(self):
-        """Compare the second quarter with the last, each at its least, since saves come and go."""
-        _, early, _, late = np.array_split(np.array(self.resources), 4)
-        memory, descriptors = (late.min(axis=0) - early.min(axis=0)).max(axis=0).tolist()
+        """Compare the least of the second quarter with what is left after the last round."""
+        early = np.array_split(np.array(self.resources), 4)[1].min(axis=0)
+        late = [self.resources[-1][0], *self.board["resources"][NEVER_KILLED]]
+        memory, descriptors = (late - early).max(axis=0).tolist()
         self.figures["most bytes gained by a process"] = memory
         self.figures["most descriptors gained"] = descriptors
         assert memory < MEMORY_LEEWAY, f"a process grew by {memory:,} bytes"
-        held_by_a_save = 2 if len(late) < 100 else 0  # Which can span a quarter of a short run.
-        assert descriptors <= held_by_a_save, f"{descriptors} descriptors leaked"
+        assert descriptors <= 0, f"{descriptors} descriptors leaked"
 
 
 def soak(seconds, seed, plain=False):
