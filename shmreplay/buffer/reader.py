@@ -377,6 +377,7 @@ class Cursor:
                 self.count(None)
 
     def _keep(self, ids: np.ndarray) -> bool:
+        self._forget_kept()  # Those of streams that have ended.
         if fetched := self._keeper.fetch(ids.copy()):
             columns = [_bytes_of(x, len(ids)) for x in fetched[1][: len(self.paths)]]
             rows = np.hstack([np.empty((len(ids), 0), np.uint8), *columns])  # There may be none.

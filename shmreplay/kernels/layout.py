@@ -43,7 +43,8 @@ SEATS = 1024
 SEAT_WORDS = 8
 PID, ENTERED, LEFT, _, REPAIRED, ROWS_IN, ROWS_OUT, LAST_ACTIVE = range(SEAT_WORDS)
 
-# Byte offsets of the words that start a row. A link to nothing holds the row's own id.
+# Byte offsets of the words that start a row. A link to nothing holds the row's own id, or in a
+# stream's first row, minus the number of a lock that lasts for as long as the stream can go on.
 STAMP = 0
 NEXT_LINK = 8  # Successor's id << 1 | the episode ends here.
 PREVIOUS_LINK = 16  # Predecessor's id << 1 | the episode starts here.

@@ -140,8 +140,7 @@ HEAP, _, heap_at = table(
 
 # The start of a stream's state; the carried values follow it.
 STREAM, _, stream_at = table(
-    "started",
-    "last",  # The id of the newest row, once started.
+    "last",  # The id of the newest row. Before the first, minus the number of the stream's lock.
     "open",  # Whether that row's episode goes on.
     "autoreset",
     "drop",  # Whether the next row is a reset and no transition.

@@ -120,7 +120,7 @@ def _write(
             index += 1
             continue
         # A signal handler may have added to the stream while this call was stopped.
-        if next_id == end_id or (stream.started and next_id < stream.last):
+        if next_id == end_id or next_id < stream.last:
             if context.ring_count and _is_full(context):
                 outcome = NO_ROOM
                 break
@@ -163,7 +163,7 @@ def _write(
             first, ended = marks[index] & FIRST != 0, marks[index] & ENDED != 0
         else:
             first, ended = not stream.open or stored == CHANGED, flagged
-        previous = stream.last if stream.started else row_id
+        previous = stream.last
         atomics.store_relaxed(row + NEXT_LINK, row_id << 1 | ended)
         atomics.store_relaxed(row + PREVIOUS_LINK, previous << 1 | first)
         if context.prioritized:
@@ -173,12 +173,12 @@ def _write(
                 highest = max(highest, bits)
             atomics.store_relaxed(row + PRIORITY, priorities.priority_word(context, row_id, bits))
         ring.commit(row, row_id)
-        if stream.started:
+        if previous >= 0:
             _set_link(context, previous, not stream.open, row_id, first)
 
         broke = first and stream.open != 0
         added, episodes, breaks = added + 1, episodes + ended + broke, breaks + broke
-        stream.started, stream.last, stream.open = 1, row_id, not ended
+        stream.last, stream.open = row_id, not ended
         stream.drop = stream.autoreset & flagged
         ids[index] = row_id
         index += 1

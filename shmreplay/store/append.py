@@ -40,15 +40,17 @@ class Streams:
         self._cache_stride = context.scratch.cache_bytes
         self._most_caches = max(cache_bytes // max(self._cache_stride, 1), 1)
         self._memory = np.zeros(0, np.uint8)
+        self._lock = context.store.seats.lock_streams(self)
         self.grow(count)
         self.states["autoreset"] = autoreset
 
     def grow(self, count: int) -> None:
         memory, caches = aligned_zeros(count * self.stride), min(count, self._most_caches)
+        states = np.ndarray(count, tables.STREAM, memory, strides=(self.stride,))
+        states["last"] = -self._lock
         memory[: len(self._memory)] = self._memory
         self._memory, self._caches = memory, aligned_zeros(caches * self._cache_stride)
-        self.address = address_of(memory)
-        self.states = np.ndarray(count, tables.STREAM, memory, strides=(self.stride,))
+        self.address, self.states = address_of(memory), states
         offsets = np.arange(count) % caches * self._cache_stride
         self.states["cache"] = address_of(self._caches) + offsets
 

@@ -73,7 +73,9 @@ class WindowQueue:
         self._walk, self._burn_in, self._length = walk, burn_in, length
         self._numbers = StreamNumbers()
         self._open = np.empty((0, burn_in + length), np.int64)  # By stream, the one being filled,
-        self._steps = NO_INTS  # and how far it is.
+        self._steps = NO_INTS  # how far it is,
+        self._locks = NO_INTS  # the lock that shows it to go on, or 0,
+        self._ends = NO_INTS  # and once that has gone, an id above all of its rows.
         self._full = self._open.copy()
         self._oldest_from: np.ndarray
         self._note_oldest()
@@ -144,7 +146,7 @@ class WindowQueue:
         self._walk.missed += int(self._steps[broken[0]].sum() + self._length * broken[1].sum())
         self._open[broken[0]], self._steps[broken[0]] = PADDING, 0
         self._full = self._full[~broken[1]]
-        self._numbers.lasts[self._numbers.lasts < row_id] = -1
+        self._forget(self._numbers.lasts < row_id)
         self._note_oldest()
         self._walk.miss_below(row_id)
 
@@ -152,14 +154,28 @@ class WindowQueue:
         streams, width = self._numbers.of(ids, links), self._open.shape[1]
         if new := len(self._numbers.lasts) - len(self._steps):
             self._open = np.concatenate([self._open, np.full((new, width), PADDING)])
-            self._steps = np.concatenate([self._steps, np.zeros(new, np.int64)])
+            self._steps = np.append(self._steps, np.full(new, 0))
+            self._locks = np.append(self._locks, np.full(new, 0))
+            self._ends = np.append(self._ends, np.full(new, NOT_HELD))
         most = min(len(ids), len(ids) // self._length + len(self._steps))
         full = np.empty((most, width), np.int64)
         arrays = streams, self._steps, self._open.ravel(), self._burn_in, self._length, full.ravel()
         count = kernels.fill_windows.run(ids, address_of(links), *arrays)
         self._full = np.concatenate([self._full, full[:count]])
         self._walk.passed(ids)
+        # Only new streams make this grow, so they are the time to look for those that have ended.
+        if (starts := links["previous"] == PADDING).any():
+            self._locks[streams[starts]] = self._walk.stream_locks(ids[starts])
+            going = (self._locks > 0) & (self._ends == NOT_HELD)
+            self._ends[going] = self._walk.find_ends(self._locks[going])
+        if (ended := self._ends <= self._walk.oldest()).any():
+            self._forget(ended)
         self._note_oldest()
+
+    def _forget(self, streams: np.ndarray) -> None:
+        """Free these streams' numbers, and drop their unfinished windows."""
+        self._numbers.lasts[streams], self._open[streams], self._steps[streams] = -1, PADDING, 0
+        self._locks[streams], self._ends[streams] = 0, NOT_HELD
 
     def _note_oldest(self) -> None:
         """For each full window, the oldest row in the buffer that it or anything later needs."""

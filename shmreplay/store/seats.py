@@ -3,9 +3,12 @@
 A seat is its owner's while that holds the seat's file lock, so death shows without trusting a pid.
 """
 
+import contextlib
 import itertools
 import os
+import secrets
 import time
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +24,7 @@ from shmreplay.kernels.layout import (
     SEATS,
 )
 from shmreplay.memory.block import Block
+from shmreplay.memory.files import LockFile
 from shmreplay.memory.names import FIRST_FREE_LOCK
 
 CLOSED = -1  # In place of a pid. Other threads of that handle may still be inside a call.
@@ -29,6 +33,7 @@ CLOSED = -1  # In place of a pid. Other threads of that handle may still be insi
 OWNER_LOCKS = FIRST_FREE_LOCK
 REPAIR_LOCKS = OWNER_LOCKS + SEATS
 HOLD_LOCKS = REPAIR_LOCKS + SEATS
+_STREAM_LOCKS = 2**60  # Those of streams lie at random above this, so that none is used twice.
 
 
 class Occupant(NamedTuple):
@@ -61,6 +66,9 @@ class Seats:
         self.next_probe = 0.0
         self.stuck: dict[int, tuple[tuple[int, int], float]] = {}  # Counts of calls, since when.
         self.probes = itertools.count()
+        self._stream_numbers = itertools.count(_STREAM_LOCKS + secrets.randbits(60))
+        self._stream_locks: dict[weakref.ref[object], int] = {}
+        self._dropped_streams: list[weakref.ref[object]] = []
 
     def take(self) -> int:
         """Sit down, if possible where nobody died inside a call."""
@@ -85,6 +93,24 @@ class Seats:
 
     def is_held(self, seat: int) -> bool:
         return seat == self.own or self._locks.held_by_another(OWNER_LOCKS + seat)
+
+    def lock_streams(self, streams: object) -> int:
+        """The number of a lock that is held while these streams can go on.
+
+        It goes with the handle, or at the next call once they are dropped: in a finalizer, Python
+        code could swallow a Ctrl-C.
+        """
+        with contextlib.suppress(IndexError):  # Unlike a test before each pop, safe among threads.
+            while True:
+                self._locks.unlock(self._stream_locks.pop(self._dropped_streams.pop()))
+        self._locks.try_lock(number := next(self._stream_numbers))
+        self._stream_locks[weakref.ref(streams, self._dropped_streams.append)] = number
+        return number
+
+    def unlocked(self, numbers: np.ndarray) -> list[int]:
+        """Those of these locks that nobody holds, this handle included."""
+        with LockFile(self._locks.file) as locks:
+            return [number for number in numbers.tolist() if not locks.held_by_another(number)]
 
     def occupants(self) -> list[Occupant]:
         words, active = self.table[:, [PID, ROWS_IN, ROWS_OUT]], self.table[:, LAST_ACTIVE]

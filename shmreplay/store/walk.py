@@ -7,7 +7,7 @@ import numpy as np
 
 from shmreplay.kernels import atomics, tables
 from shmreplay.kernels import walk as kernels
-from shmreplay.kernels.layout import FLOOR, HEAD, STAMP, VOID_BELOW
+from shmreplay.kernels.layout import FLOOR, HEAD, NOT_HELD, PREVIOUS_LINK, STAMP, VOID_BELOW, WORD
 from shmreplay.store import recovery, scan
 from shmreplay.store.context import KernelContext
 from shmreplay.store.holds import Hold
@@ -139,6 +139,18 @@ class Walk:
             yield ids
         self.close()
 
+    def stream_locks(self, ids: np.ndarray) -> np.ndarray:
+        """For rows that start a stream, the number of its lock, or 0 if that is not known."""
+        numbers = -(self._words(ids, PREVIOUS_LINK) >> 1)
+        # Pairs with the fence in claim(): who saw a later row's link sees that this id has expired.
+        atomics.fence.run()
+        return np.where(ids >= self.lowest(), np.maximum(numbers, 0), 0)
+
+    def find_ends(self, locks: np.ndarray) -> np.ndarray:
+        """For streams with these locks, an id above all their rows, or `NOT_HELD` if they go on."""
+        has_ended = np.isin(locks, self._store.seats.unlocked(np.unique(locks)))
+        return np.where(has_ended, self._control[HEAD], NOT_HELD)
+
     def skip_unfilled(self, at_once: bool = False) -> int:
         """Keep ids without a row from stopping the writers. Returns the oldest id to hold."""
         head, first = self._control[HEAD], np.empty(1, np.int64)
@@ -162,7 +174,7 @@ class Walk:
         # Pairs with the load in is_void(): a writer that claims one of them later gives it back.
         atomics.raise_word.run(np.asarray(self._control), VOID_BELOW, below)
         atomics.fence.run()
-        ids, stamps = self.skipped, self._stamps(self.skipped)
+        ids, stamps = self.skipped, self._words(self.skipped, STAMP)
         self.skipped = ids[(ids >= below) | (stamps < 0) | (stamps > ids)]
 
     def _pass_paused_writers(self) -> int:
@@ -174,17 +186,17 @@ class Walk:
         ids, capacity, head = self.skipped, self.capacity, self._control[HEAD]
         if self._store.layout.rings:
             return self.oldest()
-        claimed, first = self._stamps(ids) < 0, head - capacity
+        claimed, first = self._words(ids, STAMP) < 0, head - capacity
         paused = ids[claimed & (ids < self._control[VOID_BELOW])]
         if ((first - paused) % capacity == 0)[paused <= first].any():
             atomics.swap_word.run(np.asarray(self._control), HEAD, head, head + 1)
         # The empty id will be skipped too, and is held in place of the late row's.
         return int(ids[~claimed | (ids >= first)].min(initial=self.next))
 
-    def _stamps(self, ids: np.ndarray) -> np.ndarray:
+    def _words(self, ids: np.ndarray, offset: int) -> np.ndarray:
         store = self._store
         rows = store.records(store.layout.rows, store.capacity, store.layout.slot_bytes)
-        return rows[ids % store.capacity, STAMP]
+        return rows[ids % store.capacity, offset // WORD]
 
 
 class StreamNumbers:

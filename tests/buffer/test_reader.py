@@ -26,6 +26,7 @@ class NaiveReader:
     def __init__(self, length, burn_in):
         self.length, self.burn_in = length or 1, burn_in
         self.full, self.missed = [], 0
+        self.stopped = self.maybe_missed = 0  # The last steps of stopped envs may be forgotten.
         self.open = collections.defaultdict(lambda: [-1] * burn_in)
 
     def add(self, env, row_id):
@@ -34,7 +35,12 @@ class NaiveReader:
             self.full.append(window)
             self.open[env] = window[self.length :]
 
+    def stop_all(self):
+        self.stopped += sum(len(window) - self.burn_in for window in self.open.values())
+        self.open.clear()
+
     def clear(self):
+        self.maybe_missed, self.stopped = self.maybe_missed + self.stopped, 0
         windows = [*self.full, *self.open.values()]
         self.missed += sum(len(window) - self.burn_in for window in windows)
         self.full.clear(), self.open.clear()
@@ -49,7 +55,7 @@ class NaiveReader:
     shapes=st.lists(
         st.sampled_from([(None, 0), (1, 0), (3, 0), (2, 1), (2, 5)]), min_size=1, max_size=2
     ),
-    moves=st.lists(st.integers(0, 39), min_size=30, max_size=150),
+    moves=st.lists(st.integers(0, 41), min_size=30, max_size=150),
 )
 def test_readers_give_what_a_naive_one_does(capacity, shapes, moves):
     with sr.ReplayBuffer(capacity, STEP) as buffer, pytest.MonkeyPatch.context() as patch:
@@ -69,6 +75,11 @@ def test_readers_give_what_a_naive_one_does(capacity, shapes, moves):
                 stored[row_id], steps[env] = (env, steps[env]), steps[env] + 1
                 for _, each in pairs:
                     each.add(env, row_id)
+            elif move > 39:
+                del writer
+                writer, steps = buffer.writer(4, autoreset=None), [0] * 4
+                for _, each in pairs:
+                    each.stop_all()
             elif move == 39:
                 buffer.clear()
                 for _, each in pairs:
@@ -86,7 +97,8 @@ def test_readers_give_what_a_naive_one_does(capacity, shapes, moves):
                     assert np.array_equal(batch.mask, ids >= 0)
                     assert np.array_equal(batch.first, batch.mask & (batch["step"] % 5 == 0))
             if move % 4 == 0:
-                assert (reader.available(), reader.missed) == (len(naive.full), naive.missed)
+                assert reader.available() == len(naive.full)
+                assert 0 <= reader.missed - naive.missed <= naive.maybe_missed
 
 
 def test_it_starts_at_the_oldest_row_and_leaves_the_rows_for_others(make_buffer):

@@ -1,7 +1,9 @@
 """Readers beside real writers that are fast, slow, paused and killed."""
 
 import itertools
+import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -60,6 +62,84 @@ def test_fast_slow_and_stopped_envs_give_each_step_once(make_buffer, length, bur
 
         assert tally.steps == {0: 2000, 1: 2000, 2: 32, 3: 8 if length else 12}
         assert reader.available() == reader.missed == 0
+
+
+def through_a_closed_handle(buffer, steps):
+    with sr.ReplayBuffer.attach(buffer.name) as handle:
+        handle.extend(steps)
+
+
+def through_a_dropped_writer(buffer, steps):
+    buffer.writer(len(steps["x"]), autoreset=None).add(steps)
+
+
+def from_a_thread_that_ends(buffer, steps):
+    thread = threading.Thread(target=buffer.extend, args=[steps])
+    thread.start()
+    thread.join(PATIENCE)
+
+
+def from_a_killed_process(buffer, steps):
+    is_done = shared_array(1)
+
+    def add_and_stay():
+        buffer.extend(steps)
+        is_done[0] = 1
+        time.sleep(PATIENCE)
+
+    with Child(add_and_stay):
+        wait_until(is_done.any, "the rows")
+
+
+def from_another_buffer(buffer, steps):
+    with sr.ReplayBuffer(3, buffer.fields) as other:
+        other.extend(steps)
+        buffer.extend_from(other)
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        through_a_closed_handle,
+        through_a_dropped_writer,
+        from_a_thread_that_ends,
+        from_a_killed_process,
+        from_another_buffer,
+    ],
+)
+def test_the_last_steps_of_stopped_envs_do_not_pile_up_and_slow_envs_keep_theirs(make_buffer, add):
+    width, wake = 100_000, shared_array(1)
+    buffer = make_buffer(16, {"x": sr.Field(width, np.uint8)})
+    slow, zeros = buffer.writer(1, autoreset=None), np.zeros((4, width), np.uint8)
+
+    def sleep_inside_a_window():
+        buffer.extend(x=zeros[:2] + 2)
+        wait_until(wake.any, "the parent")
+        buffer.extend(x=zeros[:2] + 2)
+
+    def start_and_stop(times):
+        for _ in range(times):
+            add(buffer, {"x": zeros[:3] + 3})
+            buffer.extend(x=zeros)
+            assert not reader.take(1, timeout=PATIENCE)["x"].any()
+
+    with buffer.reader(4) as reader, Child(sleep_inside_a_window):
+        wait_until(lambda: len(buffer) == 2, "the slow process")
+        slow.add(x=zeros[:1] + 1)
+        start_and_stop(5)
+        tracemalloc.start()
+        try:
+            start_and_stop(20)
+            gained, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        assert gained < 15 * width  # Of the 60 rows that fill no window.
+
+        for _ in range(3):
+            slow.add(x=zeros[:1] + 1)
+        wake[0] = 1
+        assert reader.take(2, timeout=PATIENCE)["x"][..., 0].tolist() == [[1] * 4, [2] * 4]
+        assert reader.missed == 0
 
 
 @pytest.mark.parametrize("length", [None, 8])

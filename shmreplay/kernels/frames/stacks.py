@@ -85,7 +85,7 @@ def store_stacks(context: Record, row: int, row_id: int, index: int, stream: int
     report = 0
     for number in range(context.ring_count):
         frames = ring_at(context.rings, number)
-        earlier = stream + frames.carry if stream_at(stream, 0).started else 0
+        earlier = stream + frames.carry if stream_at(stream, 0).last >= 0 else 0
         for is_twin in range(2 if frames.twin else 1):
             column = column_at(frames.twin if is_twin else frames.column, 0)
             stack, ids = column.source + index * column.nbytes, row + column.offset
