@@ -534,7 +534,9 @@ def main(argv=None):
         if scores:
             log.write(frames, {"eval/final_score": np.mean(scores)})
         result |= {"frames": frames, "updates": learner.updates, "scores": scores}
-        (args.dir / "result.json").write_text(json.dumps(result))
+        file = args.dir / "result.json"  # A finished run that is started again keeps its speeds.
+        earlier = json.loads(file.read_text()) if file.exists() else {}
+        file.write_text(json.dumps(earlier | result))
 
 
 if __name__ == "__main__":

@@ -182,7 +182,7 @@ def test_100k_keeps_its_budget_and_evaluates_beside_training(rainbow, short_game
 
 def test_200m_is_paced_and_resumes(rainbow, short_games):
     options = [*TINY, "--preset=200m", "--collectors=1", "--envs=2", "--cache-gb=0.01"]
-    for frames, updates in [(200, 20), (280, 60)]:
+    for frames, updates in [(200, 20), (280, 60), (280, 60)]:  # The last has nothing to learn.
         rainbow.main([*options, f"--frames={frames}"])
 
         assert result()["updates"] == updates and abs(result()["frames"] - frames) <= 48
