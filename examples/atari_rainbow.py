@@ -536,7 +536,8 @@ def main(argv=None):
         result |= {"frames": frames, "updates": learner.updates, "scores": scores}
         file = args.dir / "result.json"  # A finished run that is started again keeps its speeds.
         earlier = json.loads(file.read_text()) if file.exists() else {}
-        file.write_text(json.dumps(earlier | result))
+        Path(f"{file}.tmp").write_text(json.dumps(earlier | result))
+        os.replace(f"{file}.tmp", file)
 
 
 if __name__ == "__main__":
