@@ -137,16 +137,21 @@ class WindowQueue:
             self._note_oldest()
 
     def miss_below(self, row_id: int) -> None:
-        """A window that loses a step is given up. One that loses burn-in is padded."""
-        broken = []
+        """A window that loses a step is given up. One that loses burn-in is padded.
+
+        Kept rows outlast the overwriting, unless their streams may have lost later rows unseen.
+        """
+        broken, kept_below = [], row_id if row_id > self._walk.oldest() else self._walk.floor()
         for cells in (self._open, self._full):
-            gone = (cells != PADDING) & (np.maximum(cells, _flipped(cells)) >> 1 < row_id)
+            limits = np.where(cells < PADDING, kept_below, row_id)
+            gone = (cells != PADDING) & (np.maximum(cells, _flipped(cells)) >> 1 < limits)
+            gone = np.logical_or.accumulate(gone[:, ::-1], axis=1)[:, ::-1]  # And all before it.
             cells[gone] = PADDING
             broken.append(gone[:, self._burn_in :].any(axis=1))
         self._walk.missed += int(self._steps[broken[0]].sum() + self._length * broken[1].sum())
         self._open[broken[0]], self._steps[broken[0]] = PADDING, 0
         self._full = self._full[~broken[1]]
-        self._forget(self._numbers.lasts < row_id)
+        self._forget(self._numbers.lasts < kept_below)
         self._note_oldest()
         self._walk.miss_below(row_id)
 
@@ -163,13 +168,14 @@ class WindowQueue:
         count = kernels.fill_windows.run(ids, address_of(links), *arrays)
         self._full = np.concatenate([self._full, full[:count]])
         self._walk.passed(ids)
+        # These had ended before `ids` were listed, so none of their rows is still to come.
+        if (ended := self._ends <= ids[-1] + 1).any():
+            self._forget(ended)
         # Only new streams make this grow, so they are the time to look for those that have ended.
         if (starts := links["previous"] == PADDING).any():
             self._locks[streams[starts]] = self._walk.stream_locks(ids[starts])
             going = (self._locks > 0) & (self._ends == NOT_HELD)
             self._ends[going] = self._walk.find_ends(self._locks[going])
-        if (ended := self._ends <= self._walk.oldest()).any():
-            self._forget(ended)
         self._note_oldest()
 
     def _forget(self, streams: np.ndarray) -> None:

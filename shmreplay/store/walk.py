@@ -68,7 +68,11 @@ class Walk:
         """No row below this id may be given. Only a copy goes on with rows that were cleared."""
         if not self.hold:
             return self._store.live_range()[0]
-        return self._control[FLOOR] if self._follows else 0
+        return self.floor() if self._follows else 0
+
+    def floor(self) -> int:
+        """The rows below this id have been cleared."""
+        return self._control[FLOOR]
 
     def oldest(self) -> int:
         """The first id that is still to come."""

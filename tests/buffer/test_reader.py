@@ -164,6 +164,50 @@ def test_without_a_hold_writers_go_on_and_the_reader_counts_what_it_missed(make_
     assert (by_row.missed, by_window.missed) == (3, 2)
 
 
+def test_without_a_hold_one_env_s_missed_row_costs_a_slow_env_nothing(make_buffer):
+    buffer = make_buffer(20, X)
+    slow, unlucky = (buffer.writer(1, autoreset=None) for _ in range(2))
+    with buffer.reader(2, hold=False) as reader:
+        slow.add(x=[1])
+        buffer.extend(x=[0] * 12)
+        unlucky.add(x=[-1])
+        reader.take(6)
+        buffer.extend(x=[0] * 20)
+        reader.take(10)
+        slow.add(x=[2])
+
+        assert reader.take(1, timeout=0)["x"].tolist() == [[1, 2]] and reader.missed == 1
+
+
+@settings(max_examples=60)
+@given(
+    capacity=st.integers(4, 20),
+    burn_in=st.integers(0, 4),
+    moves=st.lists(st.tuples(st.integers(0, 3), st.integers(1, 12), st.booleans()), min_size=20),
+)
+def test_without_a_hold_windows_have_no_gap_and_each_step_is_given_missed_or_awaited(
+    capacity, burn_in, moves
+):
+    with (
+        sr.ReplayBuffer(capacity, STEP) as buffer,
+        buffer.reader(3, burn_in=burn_in, hold=False) as reader,
+    ):
+        writer, steps, given = buffer.writer(4, autoreset=None), [0] * 4, []
+        for env, count, drains in moves:
+            for _ in range(min(count, 1 + 4 * env)):
+                writer.add(env=[env], step=[steps[env]], done=[False], env_ids=[env])
+                steps[env] += 1
+            while drains and reader.available():
+                batch = reader.take(1, timeout=0)
+                mask, envs, taken = batch.mask[0], batch["env"][0], batch["step"][0]
+                assert mask[burn_in:].all() and mask.tolist() == sorted(mask)
+                assert (envs[mask] == envs[-1]).all() and (np.diff(taken[mask]) == 1).all()
+                given += batch.ids[0, burn_in:].tolist()
+
+        awaited = sum(steps) - len(given) - 3 * reader.available() - reader.missed
+        assert len(set(given)) == len(given) and 0 <= awaited <= 2 * len(steps)
+
+
 def test_a_write_that_would_wait_for_its_own_thread_raises_and_loses_nothing(
     make_buffer, monkeypatch
 ):

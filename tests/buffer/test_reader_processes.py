@@ -196,6 +196,19 @@ def test_a_row_that_is_committed_laps_late_is_given(make_buffer, laps):
     assert [x for x in taken if x != -5] == list(range(len(taken) - 1))
 
 
+def test_stopped_envs_are_forgotten_also_while_a_writer_is_paused_inside_a_row(make_buffer):
+    buffer = make_buffer(16, {"x": sr.Field((), int)})
+    with buffer.reader(2) as reader:
+        StoppedWriter(buffer)
+        for _ in range(60):
+            buffer.writer(1, autoreset=None).add(x=[1])
+            buffer.extend(x=[0, 0])
+            assert not reader.take(1, timeout=PATIENCE)["x"].any()
+
+        buffer.clear()
+        assert reader.missed < 10  # The steps that it still had.
+
+
 def test_a_writer_gives_back_an_id_that_the_reader_has_stopped_waiting_for(make_buffer):
     buffer = make_buffer(8, {"x": sr.Field((), int)})
     control = buffer._handle.store().control
