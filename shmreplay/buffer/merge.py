@@ -14,7 +14,7 @@ from shmreplay.sampling.sampler import samplers_of
 from shmreplay.schema import values
 from shmreplay.schema.leaves import Schema
 from shmreplay.store import pacing, scan
-from shmreplay.store.append import Appender, Streams
+from shmreplay.store.append import Appender, Streams, frame_caches
 from shmreplay.store.context import KernelContext
 from shmreplay.store.handle import Handle
 from shmreplay.store.store import Store
@@ -25,9 +25,9 @@ from shmreplay.support import checks
 class _Copies:
     """The streams here that continue those of another buffer."""
 
-    def __init__(self, context: KernelContext) -> None:
+    def __init__(self, context: KernelContext, caches: np.ndarray) -> None:
         self._numbers = StreamNumbers()
-        self._streams = Streams(context, 1, cache_bytes=pieces.CACHE_BYTES)
+        self._streams = Streams(context, 1, caches=caches)
         self.written = 0  # Of the last piece, also if that raised.
 
     def append(self, appender: Appender, unpacker: pieces.Unpacker, piece: Piece) -> None:
@@ -65,6 +65,11 @@ class _Copies:
         appender.end_episodes(self._streams)
 
 
+def _shared_caches(context: KernelContext) -> np.ndarray:
+    nbytes = context.scratch.cache_bytes
+    return frame_caches(context, max(pieces.CACHE_BYTES // nbytes, 1) if nbytes else 1)
+
+
 def extend_from(appender: Appender, source: KernelContext, latest: int | None) -> None:
     store, other = appender.context.store, source.store
     if other.token == store.token:
@@ -74,7 +79,8 @@ def extend_from(appender: Appender, source: KernelContext, latest: int | None) -
         latest = checks.integer("latest", latest, 0)
     if store.settings.rate_limit:
         pacing.admit_write(store, store.settings.rate_limit)
-    cutter, copies = pieces.Cutter(source), _Copies(appender.context)
+    cutter = pieces.Cutter(source)
+    copies = _Copies(appender.context, _shared_caches(appender.context))
     unpacker = pieces.Unpacker(cutter.fields)
     with Walk(source, latest=latest) as walk:
         if (
@@ -104,8 +110,8 @@ def fetch(handle: Handle, ids: np.ndarray) -> Batch:
 class _Sender:
     """How far the pieces of one reader have come."""
 
-    def __init__(self, context: KernelContext) -> None:
-        self.copies = _Copies(context)
+    def __init__(self, copies: _Copies) -> None:
+        self.copies = copies
         self.expected = 0
         self.missing: list[range] = []
         self.begun: dict[int, int] = {}  # For pieces whose call raised, how many rows are in.
@@ -123,6 +129,7 @@ class Ingester:
         self._lock = threading.RLock()
         self._senders: dict[bytes, _Sender] = {}
         self._unpackers: dict[bytes, pieces.Unpacker] = {}
+        self._caches: np.ndarray | None = None
 
     def ingest(self, data: Any) -> int:
         appender = self._handle.appender()
@@ -133,7 +140,7 @@ class Ingester:
                 _check_fields(store, pieces.describe(piece.fields).schema, "the piece's")
                 self._unpackers[piece.fields] = pieces.Unpacker(piece.fields)
             if reader not in self._senders:
-                self._senders[reader] = _Sender(appender.context)
+                self._senders[reader] = _Sender(self._new_copies(appender.context))
             sender = self._senders[reader]
             is_late = number < sender.expected
             if is_late and not any(number in gap for gap in sender.missing):
@@ -143,8 +150,8 @@ class Ingester:
             if number > sender.expected:
                 sender.copies.end_episodes(appender)
                 sender.missing.append(range(sender.expected, number))
-                sender.copies, sender.expected = _Copies(appender.context), number
-            copies = _Copies(appender.context) if is_late else sender.copies
+                sender.copies, sender.expected = self._new_copies(appender.context), number
+            copies = self._new_copies(appender.context) if is_late else sender.copies
             begun, copies.written = sender.begun.get(number, 0), 0
             try:
                 if len(rest := piece.rows[begun:]):
@@ -160,6 +167,12 @@ class Ingester:
                 sender.expected += 1
             del sender.begun[number]
             return copies.written
+
+    def _new_copies(self, context: KernelContext) -> _Copies:
+        """Nothing tells that a sender has gone, so none has caches of its own."""
+        if self._caches is None:
+            self._caches = _shared_caches(context)
+        return _Copies(context, self._caches)
 
 
 def _without(gap: range, number: int) -> list[range]:

@@ -26,7 +26,7 @@ _LOOK_SECONDS = 0.05  # How often a writer that waits for a hold checks that the
 class Streams:
     """Where each of some streams left off. It is private memory, which only kernels change.
 
-    Each has a cache of its last compressed frames. Past `cache_bytes` in all they share those.
+    Each has a cache of its last compressed frames, or takes turns with others at the `caches`.
     """
 
     def __init__(
@@ -34,25 +34,27 @@ class Streams:
         context: KernelContext,
         count: int,
         autoreset: bool = False,
-        cache_bytes: int = sys.maxsize,
+        caches: np.ndarray | None = None,
     ) -> None:
         self.stride = context.scratch.stream_bytes
-        self._cache_stride = context.scratch.cache_bytes
-        self._most_caches = max(cache_bytes // max(self._cache_stride, 1), 1)
+        self._caches = frame_caches(context, count) if caches is None else caches
         self._memory = np.zeros(0, np.uint8)
         self._lock = context.store.seats.lock_streams(self)
         self.grow(count)
         self.states["autoreset"] = autoreset
 
     def grow(self, count: int) -> None:
-        memory, caches = aligned_zeros(count * self.stride), min(count, self._most_caches)
+        memory, (caches, nbytes) = aligned_zeros(count * self.stride), self._caches.shape
         states = np.ndarray(count, tables.STREAM, memory, strides=(self.stride,))
         states["last"] = -self._lock
+        states["cache"] = address_of(self._caches) + np.arange(count) % caches * nbytes
         memory[: len(self._memory)] = self._memory
-        self._memory, self._caches = memory, aligned_zeros(caches * self._cache_stride)
-        self.address, self.states = address_of(memory), states
-        offsets = np.arange(count) % caches * self._cache_stride
-        self.states["cache"] = address_of(self._caches) + offsets
+        self._memory, self.address, self.states = memory, address_of(memory), states
+
+
+def frame_caches(context: KernelContext, count: int) -> np.ndarray:
+    nbytes = context.scratch.cache_bytes
+    return aligned_zeros(count * nbytes).reshape(count, nbytes)
 
 
 class Appender:

@@ -1,9 +1,11 @@
 """`export` and `ingest`: one buffer's rows in another, as if its envs had written there."""
 
+import gc
 import itertools
 import multiprocessing
 import random
 import struct
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -195,6 +197,37 @@ def test_frames_are_in_a_piece_once_and_stay_compressed(make_buffer):
         sizes[compress] = len(piece)
 
     assert sizes[False] < 1.02 * film.nbytes and sizes[True] < film[0].nbytes + 256 * 200
+
+
+def test_senders_that_take_turns_store_their_own_frames_and_each_once(make_buffer):
+    played = [films.game(24, envs=2, seed=seed) for seed in range(3)]
+    readers = [films.record(make_buffer(40, films.screens()), film).reader() for film in played]
+    far, direct = (make_buffer(120, films.screens()) for _ in range(2))
+    for _, reader in itertools.product(range(20), readers):
+        far.ingest(reader.export(2))
+
+    films.assert_holds_the_end_of(far, film := np.hstack(played))
+    assert far.stats()["frame_ratio"] == films.record(direct, film).stats()["frame_ratio"] > 5
+
+
+def test_a_sender_that_has_gone_leaves_no_frames_behind(make_buffer):
+    near = films.record(make_buffer(32, films.screens()), films.game(6, envs=16))
+    far = make_buffer(64, films.screens())
+
+    def join_and_leave():
+        with near.reader() as reader:
+            assert far.ingest(reader.export()) == 32
+
+    join_and_leave()
+    tracemalloc.start()
+    try:
+        for _ in range(50):
+            join_and_leave()
+        gc.collect()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 50 * 16 * 1024  # One frame of each env would be 7 KB.
 
 
 def test_pieces_from_other_processes_hold_their_writers_back_and_lose_nothing(make_buffer):

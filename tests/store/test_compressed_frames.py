@@ -15,7 +15,7 @@ from support.processes import Child
 
 import shmreplay as sr
 from shmreplay.store import heap
-from shmreplay.store.append import Streams
+from shmreplay.store.append import Streams, frame_caches
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -212,7 +212,8 @@ def test_streams_that_share_their_caches_store_the_same_bytes(make_buffer):
     film = films.game(40, envs=6)
     alone, sharing = record(make_buffer(300, screens()), film), make_buffer(300, screens())
     writer = sharing.writer(6, autoreset=None)
-    writer._streams = Streams(sharing._handle.appender().context, 6, cache_bytes=100_000)
+    context = sharing._handle.appender().context
+    writer._streams = Streams(context, 6, caches=frame_caches(context, 2))
 
     for obs, next_obs in itertools.pairwise(films.stacks_of(film)):
         writer.add(obs=obs, next_obs=next_obs)
