@@ -39,7 +39,7 @@ class _Copies:
         try:
             numbers = self._numbers.of(ids, links)
             if len(self._numbers.lasts) > len(streams.states):
-                streams.grow(2 * len(self._numbers.lasts))
+                streams.grow(max(len(self._numbers.lasts), 2 * len(streams.states)))
             # These episodes were ended after their last row had been copied.
             ended = (marks & tables.FIRST != 0) & (links["previous"] < ids[0])
             appender.end_episodes(streams, numbers[ended])
@@ -133,7 +133,8 @@ class Ingester:
 
     def ingest(self, data: Any) -> int:
         appender = self._handle.appender()
-        store, (piece, reader, number) = appender.context.store, pieces.from_bytes(data)
+        store = appender.context.store
+        piece, reader, number, after_miss = pieces.from_bytes(data)
         _check_priorities(store, piece.rows["priority"])
         with self._lock:
             if piece.fields not in self._unpackers:
@@ -147,9 +148,10 @@ class Ingester:
                 return 0
             if store.settings.rate_limit:
                 pacing.admit_write(store, store.settings.rate_limit)
-            if number > sender.expected:
+            if number > sender.expected or (after_miss and not (is_late or number in sender.begun)):
                 sender.copies.end_episodes(appender)
-                sender.missing.append(range(sender.expected, number))
+                if gap := range(sender.expected, number):
+                    sender.missing.append(gap)
                 sender.copies, sender.expected = self._new_copies(appender.context), number
             copies = self._new_copies(appender.context) if is_late else sender.copies
             begun, copies.written = sender.begun.get(number, 0), 0

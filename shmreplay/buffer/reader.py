@@ -309,10 +309,8 @@ class Cursor:
                 if piece := self._cutter.cut(ids):
                     break
                 margin = self._outrun_writers(margin)
-            # Rows that were missed count as a piece that is missing, which ends the episodes.
-            number = self._pieces + (walk.missed > self._missed_before)
-            data = piece.to_bytes(self._name, number)
-            self._pieces, self._missed_before = number + 1, walk.missed
+            data = piece.to_bytes(self._name, self._pieces, walk.missed > self._missed_before)
+            self._pieces, self._missed_before = self._pieces + 1, walk.missed
             self._move_past(ids)
             return data
 

@@ -41,8 +41,9 @@ VERSION = 1
 
 _MAGIC = b"SHMRPIEC"
 _START = struct.Struct("<8sI")
-# The version, the reader, its count of pieces, whether there are priorities, and the three lengths.
-_HEADER = struct.Struct("<H16sQ?IQQ")
+# The version, the reader, its count of pieces, whether it has missed rows since the last, whether
+# there are priorities, and the three lengths.
+_HEADER = struct.Struct("<H16sQ??IQQ")
 _STAMP = np.ones(1, np.int64)  # Starts the frames, as that of the segment with id 0.
 _UNPACKED_BYTES = 1 << 20  # At a time, so that the stacks are still in the cache when written.
 CACHE_BYTES = 4 << 20  # For the streams' last frames, unpacked.
@@ -54,9 +55,9 @@ class Piece(NamedTuple):
     rows: np.ndarray
     frames: np.ndarray  # int64
 
-    def to_bytes(self, reader: bytes, number: int) -> bytes:
+    def to_bytes(self, reader: bytes, number: int, after_miss: bool) -> bytes:
         lengths = len(self.fields), self.rows.nbytes, self.frames.nbytes
-        header = _HEADER.pack(VERSION, reader, number, self.has_priorities, *lengths)
+        header = _HEADER.pack(VERSION, reader, number, after_miss, self.has_priorities, *lengths)
         padding = bytes(-(_START.size + len(header) + sum(lengths)) % WORD)
         parts: list[Any] = [header, self.fields, self.rows.view(np.uint8), padding, self.frames]
         checksum = functools.reduce(lambda so_far, part: zlib.crc32(part, so_far), parts, 0)
@@ -142,8 +143,8 @@ class Description:
 describe = functools.lru_cache(8)(Description)
 
 
-def from_bytes(data: Any) -> tuple[Piece, bytes, int]:
-    """A piece that is safe to unpack, its reader, and its number among that reader's."""
+def from_bytes(data: Any) -> tuple[Piece, bytes, int, bool]:
+    """A piece that is safe to unpack, and the other arguments of its `to_bytes`."""
     try:
         view = memoryview(data).cast("B")
     except TypeError:
@@ -156,7 +157,8 @@ def from_bytes(data: Any) -> tuple[Piece, bytes, int]:
         raise _damaged("it does not start as one that export() made")
     if zlib.crc32(view[_START.size :]) != _START.unpack_from(view)[1]:
         raise _damaged("it fails its checksum")
-    version, reader, number, has_priorities, *lengths = _HEADER.unpack_from(view, _START.size)
+    header = _HEADER.unpack_from(view, _START.size)
+    version, reader, number, after_miss, has_priorities, *lengths = header
     if version != VERSION:
         raise FormatError(
             f"this piece has format version {version} and this release reads {VERSION}. "
@@ -172,7 +174,7 @@ def from_bytes(data: Any) -> tuple[Piece, bytes, int]:
         raise _damaged(f"its fields are invalid ({printable(str(e))})") from None
     piece = Piece(fields, has_priorities, rows, frames)
     _check(piece)
-    return piece, reader, number
+    return piece, reader, number, after_miss
 
 
 def _check(piece: Piece) -> None:

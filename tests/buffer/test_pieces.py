@@ -37,6 +37,19 @@ def streams_in(buffer):
     )
 
 
+def bytes_kept_by(call, times=50):
+    """For each call after the first."""
+    call()
+    tracemalloc.start()
+    try:
+        for _ in range(times):
+            call()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] / times
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.fixture
 def three_pieces(make_buffer):
     near = make_buffer(10, X)
@@ -139,6 +152,21 @@ def test_a_piece_whose_call_raised_can_be_given_again(make_buffer, three_pieces,
         assert reader.take(1, timeout=0)["x"].tolist() == [[2, 3]]
 
 
+def test_a_piece_after_missed_rows_ends_the_episodes_only_once(make_buffer, monkeypatch):
+    monkeypatch.setattr(holds, "HANDOVER_SECONDS", 0)
+    near, far = make_buffer(4, X), make_buffer(3, X)
+    with near.reader(hold=False) as sender, far.reader(2) as reader:
+        near.extend(x=range(5), done=[0] * 5)
+        piece = sender.export()
+        with pytest.raises(sr.ReplayError, match="same thread"):
+            far.ingest(piece)
+        assert reader.take(1)["x"].tolist() == [[1, 2]]
+
+        assert [far.ingest(piece), far.ingest(piece)] == [1, 0]
+
+        assert reader.take(1, timeout=0)["x"].tolist() == [[3, 4]]
+
+
 def test_ingest_obeys_a_rate_limit(make_buffer, three_pieces):
     far = make_buffer(10, X, rate_limit=sr.RateLimit(1, min_size=1, slack=0.5, timeout=0.01))
     far.ingest(three_pieces[0])
@@ -210,24 +238,34 @@ def test_senders_that_take_turns_store_their_own_frames_and_each_once(make_buffe
     assert far.stats()["frame_ratio"] == films.record(direct, film).stats()["frame_ratio"] > 5
 
 
-def test_a_sender_that_has_gone_leaves_no_frames_behind(make_buffer):
-    near = films.record(make_buffer(32, films.screens()), films.game(6, envs=16))
-    far = make_buffer(64, films.screens())
+@pytest.mark.parametrize(
+    ("declared", "allowed"),
+    [
+        (films.screens(), 0),
+        (dict.fromkeys(["obs", "next_obs"], sr.Field((4, 84, 84), np.uint8)), 4 * 84 * 84),
+    ],
+    ids=["frames", "whole"],
+)
+def test_an_env_that_has_gone_leaves_at_most_its_last_observation(make_buffer, declared, allowed):
+    near = films.record(make_buffer(32, declared), films.game(6, envs=16))
+    far = make_buffer(64, declared)
 
     def join_and_leave():
         with near.reader() as reader:
             assert far.ingest(reader.export()) == 32
 
-    join_and_leave()
-    tracemalloc.start()
-    try:
-        for _ in range(50):
-            join_and_leave()
-        gc.collect()
-        kept, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert kept < 50 * 16 * 1024  # One frame of each env would be 7 KB.
+    assert bytes_kept_by(join_and_leave) < 16 * (allowed + 1024)
+
+
+def test_a_sender_that_keeps_missing_rows_takes_no_more_memory(make_buffer):
+    near, far = make_buffer(2, X), make_buffer(10, X)
+    with near.reader(hold=False) as reader:
+
+        def miss_a_row():
+            near.extend(x=[0, 1, 2], done=[0] * 3)
+            assert far.ingest(reader.export()) == 2
+
+        assert bytes_kept_by(miss_a_row, times=1000) < 16
 
 
 def test_pieces_from_other_processes_hold_their_writers_back_and_lose_nothing(make_buffer):
