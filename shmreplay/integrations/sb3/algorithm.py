@@ -1,8 +1,8 @@
 """The settings that an algorithm keeps from a buffer class which is not its own.
 
 It passes `n_steps` and `gamma` only to its own class, and no argument leads from a buffer to its
-algorithm. Without them a model would train on other returns than it was told to, so this is the one
-place where shmreplay reads the call stack: when a buffer is made or loaded, and never in a draw.
+algorithm. Without them a model would train on other returns than it was told to, so they are read
+from the call stack: when a buffer is made or loaded, and never in a draw.
 """
 
 import inspect
