@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -38,6 +39,7 @@ def check_kernel_calls():
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     check_kernel_calls()
     if not gpu_markers_chosen(config):
         from hypothesis import HealthCheck, settings
