@@ -170,7 +170,6 @@ def test_a_failed_attach_leaves_the_block_alone(make_buffer, tmp_path):
 
 CREATOR = """
     import os, signal, sys, time, shmreplay as sr
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     buffer = sr.ReplayBuffer(4, {"x": sr.Field()}, name=sys.argv[1])
     print("created", flush=True)
     if sys.argv[2] == "raise":

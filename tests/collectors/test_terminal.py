@@ -27,7 +27,6 @@ def terminal():
         os.setsid()
         fcntl.ioctl(device, termios.TIOCSCTTY, 0)
         os.dup2(device, 0)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         program()
 
     yield partial(Child, in_foreground), partial(os.write, keyboard)

@@ -345,18 +345,14 @@ def test_rate_limit_timeout_surfaces_in_the_caller():
 
 
 def test_ctrl_c_ends_a_rate_limit_wait_and_the_loader_goes_on(starved, transform):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with sr.Loader(
-            starved, 4, transform=transform, beta=then(lambda: os.kill(os.getpid(), signal.SIGINT))
-        ) as loader:
-            with pytest.raises(KeyboardInterrupt):
-                next(loader)
-            add_episode(starved, 10)
+    with sr.Loader(
+        starved, 4, transform=transform, beta=then(lambda: os.kill(os.getpid(), signal.SIGINT))
+    ) as loader:
+        with pytest.raises(KeyboardInterrupt):
+            next(loader)
+        add_episode(starved, 10)
 
-            assert len(next(loader).ids) == 4
-    finally:
-        signal.signal(signal.SIGINT, previous)
+        assert len(next(loader).ids) == 4
 
 
 def test_alarm_of_the_calling_thread_ends_its_wait(starved, transform):

@@ -137,7 +137,6 @@ def test_ctrl_c_ends_a_wait_and_changes_nothing(stalled):
     before = buffer.stats()
 
     def interrupted():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
             call(buffer)
